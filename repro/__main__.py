@@ -1,0 +1,3 @@
+from repro.cli import main
+
+main(prog_name="repro")

@@ -1,0 +1,1 @@
+"""The embedded inference server. It imports none of the harness."""

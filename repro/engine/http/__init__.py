@@ -1,0 +1,1 @@
+"""The OpenAI-compatible front of the engine, in vLLM's dialect."""

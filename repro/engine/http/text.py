@@ -1,0 +1,98 @@
+"""Turns a reply's tokens into text and tool calls as they come, and watches for stop strings."""
+
+import codecs
+import json
+import secrets
+from dataclasses import dataclass, field
+from typing import Any
+
+from repro.engine.sequence import Token
+from repro.engine.tokenizer import Tokenizer
+
+OPEN_CALL, CLOSE_CALL = "<tool_call>", "</tool_call>"
+
+
+@dataclass
+class Piece:
+    """A stretch of a reply: one stream chunk, or the whole."""
+
+    text: str = ""
+    calls: list[dict[str, Any]] = field(default_factory=list)
+    tokens: list[Token] = field(default_factory=list)
+    finish_reason: str | None = None
+
+    def extend(self, more: "Piece") -> None:
+        self.text += more.text
+        self.calls += more.calls
+        self.tokens += more.tokens
+        self.finish_reason = more.finish_reason
+
+
+class TextStream:
+    def __init__(self, tokenizer: Tokenizer, stops: list[str], min_tokens: int, tools: bool) -> None:
+        self._tokenizer, self._stops, self._min_tokens = tokenizer, stops, min_tokens
+        self._tools = tools
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._held = ""  # May be the start of a stop string.
+        self._call: str | None = None  # The tool call being written.
+        self._calls = 0
+        self.tokens = 0
+
+    def feed(self, tokens: list[Token], finish_reason: str | None) -> Piece:
+        piece = Piece(finish_reason=finish_reason)
+        for token in tokens:
+            piece.tokens.append(token)
+            self.tokens += 1
+            if token.id not in self._tokenizer.special:
+                self._read(self._decoder.decode(self._tokenizer.token_bytes(token.id)), piece)
+            if self._cut_at_stop():
+                piece.finish_reason = "stop"
+                break
+        if piece.finish_reason is None:
+            ready = len(self._held) - self._possible_stop()
+            piece.text, self._held = self._held[:ready], self._held[ready:]
+            return piece
+        unfinished = "" if self._call is None else OPEN_CALL + self._call
+        piece.text = self._held + unfinished + self._decoder.decode(b"", final=True)
+        if piece.finish_reason == "stop" and self._calls:
+            piece.finish_reason = "tool_calls"
+        return piece
+
+    def _read(self, text: str, piece: Piece) -> None:
+        if self._call is None and self._tools and text == OPEN_CALL:
+            self._call = ""
+        elif self._call is None:
+            self._held += text
+        elif text != CLOSE_CALL:
+            self._call += text
+        else:
+            if function := _parse_call(self._call):
+                call = {"id": f"call_{secrets.token_hex(8)}", "type": "function"}
+                piece.calls.append({"index": self._calls, **call, "function": function})
+                self._calls += 1
+            else:
+                self._held += OPEN_CALL + self._call + CLOSE_CALL
+            self._call = None
+
+    def _cut_at_stop(self) -> bool:
+        found = [at for stop in self._stops if (at := self._held.find(stop)) >= 0]
+        if not found or self.tokens <= self._min_tokens:
+            return False
+        self._held = self._held[: min(found)]
+        return True
+
+    def _possible_stop(self) -> int:
+        """The length of the longest tail of the held text with which a stop string begins."""
+        sizes = range(len(self._held), 0, -1) if self._stops else ()
+        return next((n for n in sizes if any(s.startswith(self._held[-n:]) for s in self._stops)), 0)
+
+
+def _parse_call(text: str) -> dict[str, str] | None:
+    try:
+        call = json.loads(text)
+    except ValueError:
+        return None
+    match call:
+        case {"name": str(name), "arguments": dict(arguments)}:
+            return {"name": name, "arguments": json.dumps(arguments, ensure_ascii=False)}
+    return None

@@ -1,0 +1,71 @@
+"""How a row finds its state slot, and the guard that every slot passes before it is used."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from repro.engine.config import NULL
+
+
+class StateGuardError(RuntimeError):
+    """The device was about to use a state slot that is out of range or someone else's."""
+
+
+class Guard:
+    """Refuses a wild slot and sets a sticky flag, which the host reads when it next waits."""
+
+    def __init__(self, owners: Tensor, stray_reads: bool = False) -> None:
+        self.owners = owners  # [slots]
+        self.flag = owners.new_zeros(3)  # Tripped, the slot, and who asked for it.
+        self.stray_reads = stray_reads  # Triton only: a refusal also reads unmapped memory.
+
+    def admit(self, slots: Tensor, owners: Tensor) -> Tensor:
+        """`slots`, with the null slot in place of each that `owners` may not use."""
+        inside = slots.clamp(0, len(self.owners) - 1)
+        wild = (slots != NULL) & ((inside != slots) | (self.owners[inside] != owners))
+        # Asking whether any is wild would make the host wait for a GPU.
+        if slots.is_cuda or wild.any():
+            found = torch.stack(torch.broadcast_tensors(wild, slots, owners)).flatten(1)
+            first = found.index_select(1, found[0].argmax()[None])[:, 0]
+            self.flag.copy_(torch.where(first[0] > self.flag[0], first, self.flag))
+            return slots.masked_fill(wild, NULL)
+        return slots
+
+    @staticmethod
+    def raise_if_tripped(flag: Tensor) -> None:
+        tripped, slot, owner = flag.tolist()
+        if tripped:
+            raise StateGuardError(
+                f"state slot {slot} is not granted to owner {owner}; "
+                "the guard contained the access before it reached memory"
+            )
+
+
+class Lookup:
+    """The slot that holds a row's state after `count` tokens; null where there is no such slot."""
+
+    def twin(self, table: Tensor, counts: Tensor) -> Tensor:
+        column = (counts - 1).clamp(0, table.shape[1] - 1)
+        return table.gather(1, column[:, None])[:, 0].masked_fill(column != counts - 1, NULL)
+
+    def kernel(self) -> Any:
+        """The same as a Triton function, which a kernel takes as a constexpr."""
+        from repro.engine.kernels.triton_lookup import bounded_lookup
+
+        return bounded_lookup
+
+
+@dataclass(frozen=True)
+class Rows:
+    """A batch's claim on the state pool."""
+
+    table: Tensor  # [B, W] slots; any strides.
+    counts: Tensor  # [B] tokens accepted in the step that wrote those slots.
+    owners: Tensor  # [B]
+    guard: Guard
+    lookup: Lookup
+
+    def sources(self) -> Tensor:
+        return self.guard.admit(self.lookup.twin(self.table, self.counts), self.owners)

@@ -1,0 +1,209 @@
+"""Continuous batching: chooses each step's work, and books its results, which may come late."""
+
+from collections import deque
+from dataclasses import dataclass, field
+from itertools import count
+
+from repro.engine.cache import CACHED, Cache, prefix_key
+from repro.engine.config import BLOCK_SIZE, NULL, EngineConfig
+from repro.engine.sequence import Output, Sequence, Token
+from repro.engine.step import Admission, Chunk, Lease, Step
+
+IDLE_CHUNK, BUSY_CHUNK = 2048, 512
+
+
+@dataclass
+class Counters:
+    prompt_tokens: int = 0
+    generated_tokens: int = 0
+    cache_queries: int = 0
+    cache_hits: int = 0
+    preemptions: int = 0
+    drafts: int = 0
+    accepted_by_position: list[int] = field(default_factory=list)
+
+
+def _boundary_below(tokens: int) -> int:
+    return tokens - tokens % BLOCK_SIZE
+
+
+class Scheduler:
+    def __init__(self, config: EngineConfig, eos: int) -> None:
+        self.config, self.eos = config, eos
+        self.cache = Cache(config)
+        self.waiting: deque[Sequence] = deque()
+        self.running: list[Lease] = []  # Oldest first.
+        self.reset_counters()
+        self._seats = list(range(config.max_num_seqs, NULL, -1))
+        self._owners = count(1)
+        self._pinned: list[int] = []  # Snapshots that the step being planned reads or writes.
+
+    def reset_counters(self) -> None:
+        self.counters = Counters(accepted_by_position=[0] * self.config.speculative_tokens)
+
+    def cancel(self, sequence: Sequence) -> None:
+        if sequence.finish_reason is not None:
+            return
+        sequence.finish_reason = "abort"
+        if sequence in self.waiting:
+            self.waiting.remove(sequence)
+        else:
+            self.release(next(lease for lease in self.running if lease.sequence is sequence))
+
+    def schedule(self) -> Step | None:
+        step = Step()
+        may_admit = self._extend_running(step)
+        decoding = any(lease.prefilled == lease.prefill_end for lease in self.running)
+        budget = self.config.prefill_chunk or (BUSY_CHUNK if decoding else IDLE_CHUNK)
+        for lease in self.running:
+            budget -= self._prefill(step, lease, budget)
+        while may_admit and budget > 0 and (admitted := self._admit(step)):
+            budget -= self._prefill(step, admitted, budget)
+        while self._pinned:
+            self.cache.slots.release(self._pinned.pop())
+        step.rows = [lease for lease in self.running if lease.prefilled == lease.prefill_end]
+        if not step.rows and not step.prefill:
+            return None
+        step.grants = self.cache.collect_grants()
+        return step
+
+    def book(self, step: Step, results: list[list[Token]]) -> list[Output]:
+        """Rows whose request ended or was preempted while the step ran are dropped."""
+        rows = zip(step.rows, results, strict=True)
+        return [self._advance(lease, tokens) for lease, tokens in rows if not lease.released]
+
+    def release(self, lease: Lease) -> None:
+        # Safe with a step in flight: whatever reuses these is enqueued behind it.
+        lease.released = True
+        self.running.remove(lease)
+        self._seats.append(lease.seat)
+        for block in reversed(lease.blocks):  # The tail is evicted first.
+            self.cache.blocks.release(block)
+        for slot in (*lease.slots, lease.target):
+            if slot != NULL:
+                self.cache.free_slot(slot)
+
+    def _extend_running(self, step: Step) -> bool:
+        """Give each request its next blocks, at the cost of the youngest. False if any paid."""
+        before = len(self.running)
+        for lease in list(self.running):
+            needed = self.config.blocks_for(len(lease.sequence.tokens))
+            while not lease.released and len(lease.blocks) < needed:
+                if self.cache.blocks.idle:
+                    lease.blocks.append(self.cache.blocks.take())
+                    step.new_blocks.append((lease.seat, len(lease.blocks) - 1, lease.blocks[-1]))
+                else:
+                    self.counters.preemptions += 1
+                    self.waiting.appendleft(self.running[-1].sequence)
+                    self.release(self.running[-1])
+        return len(self.running) == before
+
+    def _admit(self, step: Step) -> Lease | None:
+        if not self.waiting or not self._seats:
+            return None
+        sequence, cache, config = self.waiting[0], self.cache, self.config
+        hit, snapshot, branch = cache.match(sequence) if config.prefix_caching else ([], NULL, 0)
+        fresh = config.blocks_for(len(sequence.tokens)) - len(hit)
+        if fresh + sum(map(cache.blocks.is_idle, hit)) > cache.blocks.idle:
+            return None
+        if cache.slots.idle < config.width + 2:  # Only while this step pins many snapshots.
+            return None
+        self.waiting.popleft()
+        # Hold what was matched before taking anything, or the taking could evict it.
+        blocks = [cache.blocks.hold(block) for block in hit]
+        if snapshot != NULL:
+            self._pinned.append(cache.slots.hold(snapshot))
+        blocks += [cache.blocks.take() for _ in range(fresh)]
+        owner, cached = next(self._owners), len(hit) * BLOCK_SIZE
+        lease = Lease(
+            sequence,
+            owner,
+            seat=self._seats.pop(),
+            slots=[cache.take_slot(owner) for _ in range(config.width)],
+            blocks=blocks,
+            prefilled=cached,
+            prefill_end=len(sequence.tokens) - 1,
+            branch=branch,
+            target=cache.take_slot(owner) if config.prefix_caching else NULL,
+            published=cached,
+        )
+        self.running.append(lease)
+        step.new_blocks += [(lease.seat, column, block) for column, block in enumerate(blocks)]
+        step.prefill.append(
+            Admission(
+                lease.seat,
+                owner,
+                lease.slots,
+                list(sequence.tokens),
+                sequence.prompt_length,
+                sequence.sampling,
+                snapshot,
+            )
+        )
+        if sequence.cached_tokens is None:
+            sequence.cached_tokens = cached
+            self.counters.prompt_tokens += cached + 1
+            self.counters.cache_hits += cached
+            self.counters.cache_queries += sequence.prompt_length * config.prefix_caching
+        return lease
+
+    def _prefill(self, step: Step, lease: Lease, budget: int) -> int:
+        """Schedule up to `budget` tokens, cut where a snapshot is wanted. Returns how many."""
+        start = lease.prefilled
+        end = min(lease.prefill_end, start + budget)
+        cuts = {end}
+        if self.config.prefix_caching:
+            if end < lease.prefill_end and _boundary_below(end) > start:
+                end = _boundary_below(end)
+            cuts = {end, lease.branch, _boundary_below(lease.prefill_end)}
+        for cut in sorted(cut for cut in cuts if start < cut <= end):
+            snapshot = NULL
+            if self.config.prefix_caching and cut % BLOCK_SIZE == 0 and self.cache.slots.idle:
+                snapshot = self.cache.take_slot(CACHED)
+                self._pinned.append(snapshot)
+                self._publish(lease, cut, snapshot)
+            tokens = lease.sequence.tokens[lease.prefilled : cut + 1]
+            step.prefill.append(Chunk(lease.seat, lease.owner, lease.slots[0], lease.prefilled, tokens, snapshot))
+            lease.prefilled = cut
+        self.counters.prompt_tokens += end - start
+        return end - start
+
+    def _publish(self, lease: Lease, boundary: int, snapshot: int) -> bytes:
+        """Offer a prefix to the cache. The device may not have written it yet, but any reader
+        is enqueued behind the writer."""
+        for length in range(lease.published + BLOCK_SIZE, boundary + 1, BLOCK_SIZE):
+            block = lease.blocks[length // BLOCK_SIZE - 1]
+            self.cache.blocks.publish(block, prefix_key(lease.sequence, length))
+        lease.published = boundary
+        key = prefix_key(lease.sequence, boundary)
+        self.cache.publish_snapshot(snapshot, key)
+        return key
+
+    def _advance(self, lease: Lease, tokens: list[Token]) -> Output:
+        sequence, sampling = lease.sequence, lease.sequence.sampling
+        assert tokens, "a live row always yields a token"
+        computed = len(sequence.tokens) - 1
+        sequence.tokens += [token.id for token in tokens]
+        self._count(lease, len(tokens))
+        boundary = _boundary_below(computed + len(tokens))
+        if lease.target != NULL and boundary > computed:
+            # The device copied the state at that boundary into the target, which we now give up.
+            if lease.last_snapshot is not None:
+                self.cache.slots.demote(lease.last_snapshot)
+            lease.last_snapshot = self._publish(lease, boundary, lease.target)
+            self.cache.slots.release(lease.target)
+            lease.target = self.cache.take_slot(lease.owner)
+        if tokens[-1].id == self.eos and not sampling.ignore_eos:
+            sequence.finish_reason = "stop"
+        elif len(sequence.tokens) - sequence.prompt_length == sampling.max_tokens:
+            sequence.finish_reason = "length"
+        if sequence.finish_reason is not None:
+            self.release(lease)
+        return Output(sequence, tokens, sequence.finish_reason)
+
+    def _count(self, lease: Lease, drawn: int) -> None:
+        self.counters.generated_tokens += drawn
+        self.counters.drafts += lease.has_drafts
+        for position in range(drawn - 1):
+            self.counters.accepted_by_position[position] += 1
+        lease.has_drafts = self.config.speculative_tokens > 0

@@ -1,0 +1,58 @@
+"""A request as the engine holds it, and what a step says about it."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sampling:
+    max_tokens: int
+    seed: int = 0
+    temperature: float = 0.0
+    top_k: int = 0  # 0 keeps all.
+    top_p: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    min_tokens: int = 0
+    ignore_eos: bool = False
+    logprobs: int | None = None  # How many alternatives to give beside the token's own.
+
+    @property
+    def penalises(self) -> bool:
+        return bool(self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1)
+
+    @property
+    def truncates(self) -> bool:
+        return self.temperature > 0 and (self.top_k > 0 or self.top_p < 1)
+
+
+@dataclass(eq=False)
+class Sequence:
+    tokens: list[int]  # The prompt, then the reply as far as the host has seen it.
+    sampling: Sampling
+    salt: str = ""
+    prompt_length: int = field(init=False)
+    cached_tokens: int | None = None  # Set at the first admission.
+    finish_reason: str | None = None
+    block_keys: list[bytes] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.prompt_length = len(self.tokens)
+
+    @property
+    def reply(self) -> list[int]:
+        return self.tokens[self.prompt_length :]
+
+
+@dataclass(frozen=True)
+class Token:
+    id: int
+    logprob: float | None = None
+    top: tuple[tuple[int, float], ...] = ()
+
+
+@dataclass(frozen=True)
+class Output:
+    sequence: Sequence
+    tokens: list[Token]
+    finish_reason: str | None

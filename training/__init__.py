@@ -1,0 +1,1 @@
+"""Makes the bundled checkpoint from generated text. Not shipped."""

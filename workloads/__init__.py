@@ -1,0 +1,1 @@
+"""What is sent: requests and replies, the streaming client, dialects and workloads."""

@@ -1,0 +1,98 @@
+"""Many agents at once: a long system prompt, tool calls, growth to the limit, compaction."""
+
+import json
+from random import Random
+
+from workloads.conversation import Conversation
+from workloads.text import codewords, prompts
+from workloads.text.outputs import output
+from workloads.text.toolbox import BY_NAME, TOOLS, Tool
+from workloads.text.words import fill
+from workloads.types import Plan, Script
+
+TURNS = 24  # Planned from the first turn to the ceiling; slow prefill makes it more.
+MAX_TURNS = 200
+TURNS_AFTER_COMPACTION = 2
+LOW_CEILING = 8192
+PREFILL_SECONDS = 8  # What one turn may add, in seconds of the server's prefill.
+RECALL_EVERY = 7
+
+
+def scripts(plan: Plan) -> list[Script]:
+    return [_agent(plan, lane) for lane in range(plan.concurrency)]
+
+
+def _agent(plan: Plan, lane: int) -> Script:
+    tools, chat = _open(plan, lane)
+    reply_tokens = min(
+        plan.max_tokens or (1024 if plan.profile.reasons_first else 256), plan.context // 8
+    )
+    # Room is kept for this turn's reply, and for the request that compacts.
+    top = _ceiling(plan, lane) - 2 * reply_tokens - 64
+    for turn in range(MAX_TURNS):
+        room = top - chat.tokens
+        if turn and room < 48:
+            break
+        # Early turns add little and late ones much, so that cheap requests come first.
+        share = min(0.6, (turn + 1) ** 2 / max(1, sum(n * n for n in range(turn + 1, TURNS + 1))))
+        tag = _speak(chat, tools, turn, room * share, room)
+        if not (yield from chat.send(tag, reply_tokens, {"temperature": _temperature(tag)})):
+            break
+    yield from chat.compact(reply_tokens)
+    for turn in range(MAX_TURNS, MAX_TURNS + TURNS_AFTER_COMPACTION):
+        tag = _speak(chat, tools, turn, 0, top - chat.tokens)
+        if not (yield from chat.send(tag, reply_tokens, {"temperature": _temperature(tag)})):
+            break
+
+
+def _temperature(tag: str) -> float:
+    return 0.0 if tag == "recall" else 0.7
+
+
+def _ceiling(plan: Plan, lane: int) -> int:
+    """The first agent fills the whole context; the others compact at lower, staggered sizes."""
+    if lane == 0:
+        return plan.context
+    share = Random(f"{plan.seed}/ceiling/{lane}").uniform(1 / 16, 1 / 4)
+    return min(plan.context, max(LOW_CEILING, int(plan.context * share)))
+
+
+def _open(plan: Plan, lane: int) -> tuple[tuple[Tool, ...], Conversation]:
+    """As many rules and tools as fit a third of the context and the server's prefill speed."""
+    profile = plan.profile
+    tokens = min(plan.context / 3, (profile.prefill_rate or 1000) * 2 * PREFILL_SECONDS)
+    whole = len(prompts.system_prompt(len(prompts.RULES), TOOLS)) * profile.tokens_per_char
+    share = min(1.0, tokens / whole)
+    tools = TOOLS[: max(1, int(share * len(TOOLS)))]
+    system = prompts.system_prompt(int(share * len(prompts.RULES)), () if profile.tools else tools)
+    schemas = [tool.schema for tool in tools] if profile.tools else []
+    return tools, Conversation(plan, f"agent {lane}", system, schemas)
+
+
+def _speak(chat: Conversation, tools: tuple[Tool, ...], turn: int, aim: float, room: int) -> str:
+    """Add the next tool results or user message, of about `aim` tokens. Returns its tag."""
+    rng = chat.rng(f"turn {turn}")
+    fastest = (chat.plan.profile.prefill_rate or 1000) * PREFILL_SECONDS
+    chars = chat.chars_for(min(max(aim, 60) * rng.uniform(0.7, 1.3), fastest, room * 0.8))
+    tool, style = rng.choice(tools), rng.random()
+    if chat.open_calls:
+        each = max(40, chars // len(chat.open_calls))
+        chat.answer_calls([_result(rng, call.name, each) for call in chat.open_calls])
+        return "tool_result"
+    if turn % RECALL_EVERY == RECALL_EVERY - 1:
+        chat.say(codewords.QUESTION)
+        return "recall"
+    if style < 0.15:
+        chat.say(fill(rng.choice(prompts.QUESTIONS), rng))
+    elif style < 0.55 or not turn:
+        chat.say(fill(tool.ask, rng))
+    else:
+        # Pasted output grows the context even where the model never calls a tool.
+        chat.say(f"{output(rng, tool.output, chars)}\n\n{fill(prompts.PASTE, rng)}")
+    return "user"
+
+
+def _result(rng: Random, name: str, chars: int) -> str:
+    if name not in BY_NAME:
+        return json.dumps({"error": "There is no tool of that name."})
+    return output(rng, BY_NAME[name].output, chars)

@@ -1,0 +1,45 @@
+"""How the servers differ, and how each is recognised."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from workloads.types import Json
+
+
+@dataclass(frozen=True)
+class Dialect:
+    name: str
+    # The body fields that make a reply run to a given length.
+    full_length: Callable[[int], Json] = lambda _: {}
+    # Routes whose JSON describes the running server.
+    info_routes: tuple[str, ...] = ()
+    # It ends a reply that repeats one token with neither a finish reason nor `[DONE]`.
+    cuts_off_repeats: bool = False
+
+
+DIALECTS = {
+    dialect.name: dialect
+    for dialect in (
+        Dialect(
+            "vllm",
+            lambda tokens: {"min_tokens": tokens},
+            ("/version", "/server_info?config_format=json"),
+        ),
+        Dialect("sglang", lambda tokens: {"min_tokens": tokens}, ("/get_server_info",)),
+        Dialect("llamacpp", lambda _: {"ignore_eos": True}, ("/props",)),
+        Dialect("ollama", info_routes=("/api/version", "/api/ps"), cuts_off_repeats=True),
+        Dialect("openai"),
+    )
+}
+
+
+def recognise(owned_by: object, front_page: str, metrics: str) -> Dialect:
+    """By the model's owner, else the front page, else the prefix of the metrics, as of a fork."""
+    if isinstance(owned_by, str) and owned_by in DIALECTS and owned_by != "openai":
+        return DIALECTS[owned_by]
+    if front_page.startswith("Ollama is running"):
+        return DIALECTS["ollama"]
+    for name, dialect in DIALECTS.items():
+        if f"\n{name}:" in f"\n{metrics}":
+            return dialect
+    return DIALECTS["openai"]

@@ -1,0 +1,28 @@
+"""One conversation alone, with 1,000-token replies at temperature 0.7."""
+
+from workloads.conversation import Conversation
+from workloads.dialects import DIALECTS
+from workloads.text import prompts
+from workloads.text.words import fill
+from workloads.types import Plan, Script
+
+REPLY_TOKENS = 1000
+TURNS = 16  # The server that this shape is known to kill fell at 6,400 to 12,900 tokens.
+SUMMARY_TOKENS = 128
+
+
+def scripts(plan: Plan) -> list[Script]:
+    return [_grow(plan)]
+
+
+def _grow(plan: Plan) -> Script:
+    chat = Conversation(plan, "grow", prompts.system_prompt(rules=0))
+    reply_tokens = min(plan.max_tokens or REPLY_TOKENS, plan.context // 2)
+    params = {"temperature": 0.7, **DIALECTS[plan.profile.dialect].full_length(reply_tokens)}
+    for turn in range(TURNS):
+        if turn and chat.tokens + reply_tokens + 64 > plan.context:
+            yield from chat.compact(min(reply_tokens, SUMMARY_TOKENS))
+        rng = chat.rng(f"turn {turn}")
+        chat.say(fill(rng.choice(prompts.WRITE_UPS), rng))
+        if not (yield from chat.send("long_reply", reply_tokens, params)):
+            yield from chat.compact(SUMMARY_TOKENS)

@@ -1,0 +1,1 @@
+"""Seeded text that reads as ordinary work of a coding agent."""
