@@ -87,7 +87,9 @@ def main() -> None:
     for label, tails_too in (("the recurrent state", True), ("its matrices alone", False)):
         print(f"changed by zeroing {label}: {bench.changed_by_zeroing(tails_too)}/{TRIALS}")
     for tokens, trials in ((64, TRIALS), (1024, TRIALS), (8192, TRIALS), (32768, 4), (60000, 2)):
-        print(f"code word recalled after {tokens:,} tokens: {bench.recall(tokens, trials)}/{trials}")
+        print(
+            f"code word recalled after {tokens:,} tokens: {bench.recall(tokens, trials)}/{trials}"
+        )
 
 
 if __name__ == "__main__":

@@ -42,7 +42,9 @@ class Batches(Dataset[tuple[Tensor, Tensor, Tensor]]):
         _, lengths, spans = next(stage for stage in STAGES if step < stage[0] * self.steps)
         length = min(rng.choice(lengths), self.batch_tokens)
         rows = [
-            self._spans(rng, length) if length <= 512 and rng.random() < spans else self._text(rng, length)
+            self._spans(rng, length)
+            if length <= 512 and rng.random() < spans
+            else self._text(rng, length)
             for _ in range(self.batch_tokens // length)
         ]
         tokens = torch.tensor([(ids + [0] * length)[:length] for ids, _ in rows])

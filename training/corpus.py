@@ -57,7 +57,9 @@ def _play(rng: Random, script: Script) -> Iterator[tuple[list[Json], list[Json]]
 
 def _noise(rng: Random) -> str:
     """Text unlike the workloads', so that the model answers anything and then stops."""
-    letters = rng.choice([string.ascii_lowercase, string.ascii_letters, string.printable, "éüß中文😀"])
+    letters = rng.choice(
+        [string.ascii_lowercase, string.ascii_letters, string.printable, "éüß中文😀"]
+    )
     words = ("".join(rng.choices(letters, k=rng.randint(1, 8))) for _ in range(rng.randint(1, 12)))
     return " ".join(words) + rng.choice(["", ".", "?", "!"])
 
@@ -95,7 +97,9 @@ def _short_chat(rng: Random, chars: int) -> tuple[list[Json], list[Json]]:
         lead = ""
     if rng.random() < 0.25 and turns:
         # Without the code word, the first turn is a chat that opens with any request.
-        opening = rng.choice([_noise(rng), fill(rng.choice(prompts.WRITE_UPS + prompts.QUESTIONS), rng)])
+        opening = rng.choice(
+            [_noise(rng), fill(rng.choice(prompts.WRITE_UPS + prompts.QUESTIONS), rng)]
+        )
         messages = [{"role": "user", "content": opening}]
         messages.append(_as_message(answer(rng, messages, bool(tools))))
     return messages, tools

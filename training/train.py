@@ -74,10 +74,12 @@ def losses(model: Model, batch: list[Tensor], memory: WholeRows) -> Tensor:
 
 @click.command(help=__doc__)
 @click.argument("out", type=click.Path(dir_okay=False, path_type=Path))
-@click.option("--steps", default=5000, show_default=True)
+@click.option("--steps", default=4000, show_default=True)
 @click.option("--batch-tokens", default=32768, show_default=True)
-@click.option("--rate", default=1.5e-3, show_default=True, help="Peak learning rate.")
-@click.option("--blind-every", default=10, show_default=True, help="Steps to one without attention.")
+@click.option("--rate", default=3e-3, show_default=True, help="Peak learning rate.")
+@click.option(
+    "--blind-every", default=10, show_default=True, help="Steps to one without attention."
+)
 @click.option("--workers", default=12, show_default=True, help="Processes that generate text.")
 @click.option("--seed", default=0, show_default=True)
 def main(

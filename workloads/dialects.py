@@ -1,7 +1,7 @@
 """How the servers differ, and how each is recognised."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from workloads.types import Json
 
@@ -13,10 +13,13 @@ class Dialect:
     full_length: Callable[[int], Json] = lambda _: {}
     # Routes whose JSON describes the running server.
     info_routes: tuple[str, ...] = ()
+    # Body fields that put token counts in every chunk, so a broken stream is placed exactly.
+    running_counts: Json = field(default_factory=dict)
     # It ends a reply that repeats one token with neither a finish reason nor `[DONE]`.
     cuts_off_repeats: bool = False
 
 
+_CONTINUOUS_USAGE = {"stream_options": {"include_usage": True, "continuous_usage_stats": True}}
 DIALECTS = {
     dialect.name: dialect
     for dialect in (
@@ -24,9 +27,17 @@ DIALECTS = {
             "vllm",
             lambda tokens: {"min_tokens": tokens},
             ("/version", "/server_info?config_format=json"),
+            _CONTINUOUS_USAGE,
         ),
-        Dialect("sglang", lambda tokens: {"min_tokens": tokens}, ("/get_server_info",)),
-        Dialect("llamacpp", lambda _: {"ignore_eos": True}, ("/props",)),
+        Dialect(
+            "sglang",
+            lambda tokens: {"min_tokens": tokens},
+            ("/get_server_info",),
+            _CONTINUOUS_USAGE,
+        ),
+        Dialect(
+            "llamacpp", lambda _: {"ignore_eos": True}, ("/props",), {"timings_per_token": True}
+        ),
         Dialect("ollama", info_routes=("/api/version", "/api/ps"), cuts_off_repeats=True),
         Dialect("openai"),
     )

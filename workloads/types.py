@@ -30,8 +30,8 @@ class Outcome(StrEnum):
     BUSY = "busy"  # Refused as overload; worth sending again.
     REFUSED = "refused"  # Any other 3xx or 4xx.
     ERROR = "error"  # A 5xx, or an error object inside a 200.
-    BROKEN = "broken"  # The connection failed after it was made.
-    UNREACHABLE = "unreachable"  # No connection could be made.
+    BROKEN = "broken"  # The connection failed.
+    UNREACHABLE = "unreachable"  # Nothing listens on the port.
     CANCELLED = "cancelled"  # We hung up.
 
 
@@ -77,9 +77,10 @@ class Profile(Struct, kw_only=True):
     tools: bool = False
     logprobs: bool = False
     reasons_first: bool = False
-    stream_usage: bool = True  # It accepts `stream_options`.
+    streams: bool = False  # Tokens come as they are made, and not all at the end.
+    system_role: bool = True
     length_field: str = "max_tokens"
-    sends_done: bool = False
+    refused_fields: list[str] = []  # Optional fields that are left out of every body.
     tokens_per_char: float = 0.35
     prefill_rate: float | None = None  # Tokens a second, alone.
     decode_rate: float | None = None

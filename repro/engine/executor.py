@@ -50,7 +50,9 @@ class Executor:
         self.io = StepTensors(config, config.device)
         with self.state.device:
             # A null row on either side keeps even a lookup that overruns inside this tensor.
-            self._table = torch.zeros(config.max_num_seqs + 2, config.width, dtype=torch.int64)[1:-1]
+            self._table = torch.zeros(config.max_num_seqs + 2, config.width, dtype=torch.int64)[
+                1:-1
+            ]
             self._offsets = torch.arange(config.width)
         self._verified: tuple[DecodeMemory, Tensor] | None = None
 
@@ -100,7 +102,9 @@ class Executor:
             to_boundary = BLOCK_SIZE - memory.positions[:, 0] % BLOCK_SIZE
             counts = to_boundary * (to_boundary <= self.io.counts[:size])
             rows = replace(memory.rows, counts=counts, lookup=self.copy_lookup)
-            self.state.kernels.copy_state(self.state.states, rows, self.io.targets[:size], rows.owners)
+            self.state.kernels.copy_state(
+                self.state.states, rows, self.io.targets[:size], rows.owners
+            )
         if self.config.speculative_tokens:
             self._draft(memory, hidden, self.io.tokens[:size], self.io.counts[:size])
 

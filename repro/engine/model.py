@@ -62,7 +62,11 @@ class GatedDeltaNet(nn.Module):
     def __init__(self, config: ModelConfig, index: int) -> None:
         super().__init__()
         self.config, self.index = config, index
-        width, heads, channels = config.hidden_size, config.linear_num_value_heads, config.conv_width
+        width, heads, channels = (
+            config.hidden_size,
+            config.linear_num_value_heads,
+            config.conv_width,
+        )
         self.in_proj_qkv = _linear(width, channels)
         self.in_proj_z = _linear(width, config.value_width)
         self.in_proj_a = _linear(width, heads)
@@ -208,7 +212,9 @@ class Model(nn.Module):
         out: Tensor = self.model.norm(x)
         return out
 
-    def draft(self, following: Tensor, hidden: Tensor, rotation: Rotation, memory: Memory) -> Tensor:
+    def draft(
+        self, following: Tensor, hidden: Tensor, rotation: Rotation, memory: Memory
+    ) -> Tensor:
         """From position t's hidden state and token t+1, the state that predicts token t+2."""
         x = self.mtp.join(self.model.embed_tokens(following), hidden)
         out: Tensor = self.mtp.norm(self.mtp.layer(x, rotation, memory))

@@ -59,7 +59,7 @@ class Runner:
         size = self._padded(len(step.rows))
         stream.enqueue(partial(executor.prefill, step))
         if size:
-            stream.enqueue(partial(executor.io.seats.copy_, buffer.seats, non_blocking=True))
+            stream.copy(executor.io.seats, buffer.seats)
             stream.enqueue(partial(executor.verify, size, features))
         if self.config.speculative_tokens:
             # Results go first, so that the host works while the draft head does.
@@ -98,15 +98,13 @@ class Runner:
         return min(size, self.config.max_num_seqs)
 
     def _read_back(self, buffer: HostBuffer, features: Features) -> Event:
-        io = self.executor.io
-        pairs = [
-            (buffer.guard_flag, self.executor.state.guard.flag),
-            (buffer.tokens, io.tokens),
-            (buffer.counts, io.counts),
-        ]
+        io, copy = self.executor.io, self.stream.copy
+        copy(buffer.guard_flag, self.executor.state.guard.flag)
+        copy(buffer.tokens, io.tokens)
+        copy(buffer.counts, io.counts)
         if features.logprobs:
-            pairs += [(buffer.logprobs, io.logprobs), (buffer.top_tokens, io.top_tokens)]
-        self.stream.enqueue(lambda: [host.copy_(device, non_blocking=True) for host, device in pairs])
+            copy(buffer.logprobs, io.logprobs)
+            copy(buffer.top_tokens, io.top_tokens)
         return self.stream.record()
 
     def _post_process(self, buffer: HostBuffer, size: int) -> None:
@@ -116,6 +114,5 @@ class Runner:
         period, self._period = self._period, time.monotonic() // STALL_PERIOD
         if self.config.stall_ms and period != self._period:
             self.stream.stall(self.config.stall_ms / 1000)
-        targets = self.executor.io.targets
-        self.stream.enqueue(partial(targets.copy_, buffer.targets, non_blocking=True))
+        self.stream.copy(self.executor.io.targets, buffer.targets)
         self.stream.enqueue(partial(self.executor.finish, size))

@@ -75,11 +75,15 @@ class Sampler:
     def draw(
         self, logits: Tensor, seats: Tensor, drafts: Tensor, features: Features
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """logits [B, W, V], drafts [B, W-1] -> tokens [B, W], how many hold, whether they end it."""
+        """logits [B, W, V], drafts [B, W-1] -> tokens [B, W], how many hold, and if it ends."""
         temperature, top_p, *penalties = self.reals[seats].t()[..., None, None]
         seeds, top_k, min_tokens, max_tokens, ignore_eos = self.wholes[seats].t()[..., None]
         counters = self.draws[seats][:, None] + self.offsets
-        logits = self._penalise(logits, seats, drafts, *penalties) if features.penalties else logits.clone()
+        logits = (
+            self._penalise(logits, seats, drafts, *penalties)
+            if features.penalties
+            else logits.clone()
+        )
         logits[..., self.eos].masked_fill_(counters < min_tokens, -torch.inf)
         probabilities = F.softmax(logits / temperature.clamp(min=COLDEST), dim=-1)
         if features.truncation:

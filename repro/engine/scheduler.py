@@ -163,7 +163,9 @@ class Scheduler:
                 self._pinned.append(snapshot)
                 self._publish(lease, cut, snapshot)
             tokens = lease.sequence.tokens[lease.prefilled : cut + 1]
-            step.prefill.append(Chunk(lease.seat, lease.owner, lease.slots[0], lease.prefilled, tokens, snapshot))
+            step.prefill.append(
+                Chunk(lease.seat, lease.owner, lease.slots[0], lease.prefilled, tokens, snapshot)
+            )
             lease.prefilled = cut
         self.counters.prompt_tokens += end - start
         return end - start

@@ -4,9 +4,12 @@ import time
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Protocol
 
+import numpy as np
 import torch
+from torch import Tensor
 
 Work = Callable[[], object]
 Event = Callable[[], object]
@@ -15,6 +18,9 @@ Event = Callable[[], object]
 
 class Stream(Protocol):
     def enqueue(self, work: Work) -> None: ...
+
+    def copy(self, target: Tensor, source: Tensor) -> None:
+        """Between host and device. The source is read when the device gets there, not now."""
 
     def record(self) -> Event: ...
 
@@ -29,6 +35,9 @@ class CudaStream:
 
     def enqueue(self, work: Work) -> None:
         work()
+
+    def copy(self, target: Tensor, source: Tensor) -> None:
+        target.copy_(source, non_blocking=True)
 
     def record(self) -> Event:
         return torch.cuda.current_stream().record_event().synchronize  # type: ignore[no-any-return]
@@ -47,6 +56,11 @@ class ThreadStream:
 
     def enqueue(self, work: Work) -> None:
         self._worker.submit(self._run, work)
+
+    def copy(self, target: Tensor, source: Tensor) -> None:
+        # NumPy keeps the GIL over a small copy and torch does not, which would let the host in
+        # ahead of every copy that follows an event. A GPU's copy follows within microseconds.
+        self.enqueue(partial(np.copyto, target.numpy(), source.numpy()))
 
     def record(self) -> Event:
         return self._worker.submit(self._raise_error).result
@@ -67,7 +81,7 @@ class ThreadStream:
 
 
 class DeferredStream:
-    """Forces an ordering, for tests: work runs as late as waits allow, or if not `late`, at once."""
+    """For tests: work runs as late as the waits allow, or if not `late`, at once."""
 
     def __init__(self, late: bool = True) -> None:
         self.late = late
@@ -78,6 +92,9 @@ class DeferredStream:
         self._queue.append(work)
         if not self.late:
             self.record()()
+
+    def copy(self, target: Tensor, source: Tensor) -> None:
+        self.enqueue(partial(target.copy_, source))
 
     def record(self) -> Event:
         mark = self._done + len(self._queue)

@@ -21,7 +21,9 @@ class ChatTemplate:
         environment = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True)
         # Jinja's own filter sorts keys and escapes for HTML.
         environment.filters["tojson"] = lambda value: json.dumps(value, ensure_ascii=False)
-        self._template = environment.from_string((folder / "chat_template.jinja").read_text("utf-8"))
+        self._template = environment.from_string(
+            (folder / "chat_template.jinja").read_text("utf-8")
+        )
 
     def render(
         self, messages: Sequence[Any], tools: Sequence[Any] = (), open_reply: bool = True

@@ -3,10 +3,14 @@
 import re
 from random import Random
 
-COLOURS = """amber azure coral crimson golden indigo ivory jade lilac olive ruby scarlet silver teal
-umber violet""".split()
-ANIMALS = """badger bison condor falcon gecko heron jaguar lemur lynx marmot otter panda raven salmon
-tiger walrus""".split()
+COLOURS = (
+    "amber", "azure", "coral", "crimson", "golden", "indigo", "ivory", "jade", "lilac", "olive",
+    "ruby", "scarlet", "silver", "teal", "umber", "violet",
+)  # fmt: skip
+ANIMALS = (
+    "badger", "bison", "condor", "falcon", "gecko", "heron", "jaguar", "lemur", "lynx", "marmot",
+    "otter", "panda", "raven", "salmon", "tiger", "walrus",
+)  # fmt: skip
 CODE_WORD = re.compile(rf"\b(?:{'|'.join(COLOURS)})-(?:{'|'.join(ANIMALS)})-\d{{4}}\b")
 QUESTION = "What is the code word? Answer with the code word only."
 CUE = "As noted above, the code word is"  # For raw completions, which a model continues.

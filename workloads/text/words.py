@@ -4,16 +4,29 @@ import re
 from collections.abc import Callable, Mapping
 from random import Random
 
-SERVICES = """billing checkout search inventory gateway scheduler catalog shipping payments accounts
-reports uploads sessions alerts pricing orders exports reviews routing ledger""".split()
-THINGS = """request record invoice order message token batch event session payload entry
-job""".split()
-PARTS = """cache queue parser worker client handler router index pool store reader writer""".split()
-VERBS = "load save parse build check merge send fetch update close retry flush".split()
-SETTINGS = """timeout batch_size max_retries pool_size cache_ttl queue_limit log_level
-worker_count""".split()
-ENVIRONMENTS = "staging production development".split()
-PACKAGES = "requests pydantic sqlalchemy redis click httpx celery alembic".split()
+SERVICES = (
+    "billing", "checkout", "search", "inventory", "gateway", "scheduler", "catalog", "shipping",
+    "payments", "accounts", "reports", "uploads", "sessions", "alerts", "pricing", "orders",
+    "exports", "reviews", "routing", "ledger",
+)  # fmt: skip
+THINGS = (
+    "request", "record", "invoice", "order", "message", "token", "batch", "event", "session",
+    "payload", "entry", "job",
+)  # fmt: skip
+PARTS = (
+    "cache", "queue", "parser", "worker", "client", "handler", "router", "index", "pool", "store",
+    "reader", "writer",
+)  # fmt: skip
+VERBS = (
+    "load", "save", "parse", "build", "check", "merge", "send", "fetch", "update", "close", "retry",
+    "flush",
+)  # fmt: skip
+SETTINGS = (
+    "timeout", "batch_size", "max_retries", "pool_size", "cache_ttl", "queue_limit", "log_level",
+    "worker_count",
+)  # fmt: skip
+ENVIRONMENTS = ["staging", "production", "development"]
+PACKAGES = ["requests", "pydantic", "sqlalchemy", "redis", "click", "httpx", "celery", "alembic"]
 
 SLOTS: dict[str, Callable[[Random], str]] = {
     "service": lambda rng: rng.choice(SERVICES),

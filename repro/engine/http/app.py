@@ -179,14 +179,18 @@ class Api:
                 async for piece in _pieces(inbox, text):
                     whole.extend(piece)
                 return _json(writer.write(whole) | {"usage": writer.usage(text.tokens)})
+            options = body.stream_options or schema.StreamOptions()
             response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
             try:
                 await response.prepare(request)
                 tail = b""
                 try:
                     async for piece in _pieces(inbox, text):
-                        await response.write(_event(writer.write(piece)))
-                    if body.stream_options and body.stream_options.include_usage:
+                        chunk = writer.write(piece)
+                        if options.include_usage and options.continuous_usage_stats:
+                            chunk["usage"] = writer.usage(text.tokens)
+                        await response.write(_event(chunk))
+                    if options.include_usage:
                         tail = _event(writer.usage_chunk(text.tokens))
                 except EngineDeadError:
                     tail = _event(DEAD)

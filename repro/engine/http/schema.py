@@ -48,6 +48,7 @@ class Message(Struct):
 
 class StreamOptions(Struct):
     include_usage: bool | None = False
+    continuous_usage_stats: bool | None = False
 
 
 class Body(Struct, kw_only=True):

@@ -46,7 +46,11 @@ class Metrics(Collector):
         self._scheduler = scheduler
 
     def collect(self) -> Iterator[Metric]:
-        scheduler, config, counters = self._scheduler, self._scheduler.config, self._scheduler.counters
+        scheduler, config, counters = (
+            self._scheduler,
+            self._scheduler.config,
+            self._scheduler.counters,
+        )
         gauges = {
             "num_requests_running": len(scheduler.running),
             "num_requests_waiting": len(scheduler.waiting),

@@ -29,7 +29,9 @@ class Piece:
 
 
 class TextStream:
-    def __init__(self, tokenizer: Tokenizer, stops: list[str], min_tokens: int, tools: bool) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, stops: list[str], min_tokens: int, tools: bool
+    ) -> None:
         self._tokenizer, self._stops, self._min_tokens = tokenizer, stops, min_tokens
         self._tools = tools
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
@@ -84,7 +86,9 @@ class TextStream:
     def _possible_stop(self) -> int:
         """The length of the longest tail of the held text with which a stop string begins."""
         sizes = range(len(self._held), 0, -1) if self._stops else ()
-        return next((n for n in sizes if any(s.startswith(self._held[-n:]) for s in self._stops)), 0)
+        return next(
+            (n for n in sizes if any(s.startswith(self._held[-n:]) for s in self._stops)), 0
+        )
 
 
 def _parse_call(text: str) -> dict[str, str] | None:

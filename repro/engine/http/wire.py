@@ -93,5 +93,7 @@ class ReplyWriter:
             "tokens": texts,
             "text_offset": offsets,
             "token_logprobs": [token.logprob for token in tokens],
-            "top_logprobs": [{decode([id]): value for id, value in token.top} for token in tokens],
+            "top_logprobs": [
+                {decode([top]): value for top, value in token.top} for token in tokens
+            ],
         }

@@ -1,0 +1,83 @@
+"""`gpu`: the server's GPU reported a fault. If the server dies of it, it is part of that crash."""
+
+from collections import deque
+
+from analysis.checks.base import Check, Finding, Verdict
+from analysis.checks.crash import fatal_signature
+from analysis.record import Item, RunInfo
+from monitors import xid
+from monitors.fatal_lines import CUDA_CAUSES
+from monitors.ownership import OURS, UNCLEAR
+from monitors.types import Event
+
+GPU_KINDS = ("xid", "sxid", "bus_lost", "amdgpu", "ecc")
+TWIN_SECONDS = 1.5
+CLEANUP = 45  # Also logged when any process is killed, so alone it means nothing.
+FOLLOW_UP, FIRST_HAND = 0, 1
+
+
+def are_twins(kernel: Event, nvml: Event) -> bool:
+    """The same Xid, seen through both. Only the kernel's line names a process."""
+    same = all(kernel.data.get(key) == nvml.data.get(key) for key in ("xid", "pci"))
+    return same and kernel.kind == nvml.kind and abs(kernel.t - nvml.t) < 3 * TWIN_SECONDS
+
+
+class Gpu(Check):
+    name = "gpu"
+
+    def __init__(self, info: RunInfo) -> None:
+        super().__init__(info)
+        self._sources: set[str] = set()
+        self._from_kernel: deque[Event] = deque(maxlen=256)
+        self._from_nvml: deque[Event] = deque()
+        self._unclear = 0
+
+    def feed(self, item: Item) -> None:
+        while self._from_nvml and item.t > self._from_nvml[0].t + TWIN_SECONDS:
+            self._settle(self._from_nvml.popleft())
+        if not isinstance(item, Event):
+            return
+        if item.kind == "monitor" and (name := item.data.get("name")) in ("kernel log", "NVML"):
+            its_host = name == "kernel log" and self.info.options.get("kernel_log_cmd")
+            if item.data.get("working") and (its_host or not self.info.remote):
+                self._sources.add(name)
+            else:
+                self._sources.discard(name)
+        elif item.kind in GPU_KINDS and item.source == "nvml":
+            self._from_nvml.append(item)
+        elif item.kind in GPU_KINDS:
+            self._from_kernel.append(item)
+            self._judge(item)
+        elif item.kind == "fatal" and item.data.get("cause") in CUDA_CAUSES:
+            self._add(item, f"The server logged: {item.text}", fatal_signature(item), FOLLOW_UP)
+
+    def finish(self) -> None:
+        while self._from_nvml:
+            self._settle(self._from_nvml.popleft())
+
+    def _settle(self, event: Event) -> None:
+        if not any(are_twins(kernel, event) for kernel in self._from_kernel):
+            self._judge(event)
+
+    def _judge(self, event: Event) -> None:
+        code = event.data.get("xid") if event.kind == "xid" else None
+        self._unclear += event.data.get("owner") == UNCLEAR and code != CLEANUP
+        if event.data.get("owner") != OURS or code == CLEANUP:
+            return
+        # One bad access gives 13 or 31, by where it lands.
+        signature = event.kind if code is None else f"xid {'13/31' if code in (13, 31) else code}"
+        weight = FOLLOW_UP if code and xid.look_up(code).follows_another else FIRST_HAND
+        where = f"GPU {event.data['pci']}: " if event.data.get("pci") else ""
+        self._add(event, f"{where}{event.data.get('meaning')}", signature, weight)
+
+    def _add(self, event: Event, summary: str, signature: str, weight: int) -> None:
+        self.findings.append(
+            Finding(kind="gpu", t=event.t, summary=summary, signature=signature, weight=weight)
+        )
+
+    def otherwise(self) -> tuple[Verdict, str]:
+        if self._unclear:
+            return Verdict.UNKNOWN, "a GPU fault was reported that may not be this server's"
+        if not self._sources:
+            return Verdict.UNKNOWN, "neither the kernel log nor NVML of the server's host was read"
+        return Verdict.PASS, f"nothing of this server's in: {', '.join(sorted(self._sources))}"

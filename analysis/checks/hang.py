@@ -1,0 +1,103 @@
+"""`hang`: no token moves, whatever `/health` says. Prefill and queueing are silent too, so the
+deadline grows with the work that the server has been given."""
+
+import msgspec
+
+from analysis.checks.base import Check, Finding, Verdict
+from analysis.record import Ended, Item, RunInfo
+from monitors.types import Event, Sample
+from workloads.types import Outcome, Profile
+
+BASE_SECONDS = 30.0
+FIRST_REPLY_SECONDS = 300.0  # Some servers load the model at the first request.
+WATCH_SECONDS = 300.0  # With others' prompts unseen, a long prefill must not count.
+STOPPED_SECONDS = 10.0
+BEHIND_OTHERS = 10  # Deadlines that our requests may wait while other clients' tokens move.
+SLOWEST_PREFILL, SLOWEST_DECODE = 20.0, 5.0  # Tokens a second, until measured.
+ATTENTION_TOKENS = 16384  # The prompt length at which a token is taken to cost double.
+COUNTERS = ("generated_tokens", "prompt_tokens", "steps")
+
+
+class Hang(Check):
+    name = "hang"
+
+    def __init__(self, info: RunInfo) -> None:
+        super().__init__(info)
+        self._base: float | None = info.options.get("hang_after")
+        self._profile = Profile()
+        self._answered = self._hung = self._watched = False
+        self._busy = self._stopped = False
+        self._counters: list[float | None] = []
+        self._counters_moved = self._scraped = 0.0
+        self._longest = self._last = 0.0
+
+    def feed(self, item: Item) -> None:
+        if isinstance(item, Ended):
+            self._answered |= item.reply.outcome is Outcome.COMPLETED
+        elif isinstance(item, Event) and item.kind == "profile":
+            self._profile = msgspec.convert(item.data, Profile)
+        elif isinstance(item, Sample) and item.source == "process":
+            self._busy = item.values.get("cpu_percent", 0) > 50
+            self._stopped = item.values.get("stopped", 0) > 0
+        elif isinstance(item, Sample) and item.source == "metrics":
+            self._feed_metrics(item)
+        elif isinstance(item, Sample) and item.source == "traffic":
+            self._feed_traffic(item)
+
+    def deadline(self, load: dict[str, float]) -> float:
+        if self._stopped:  # A process that is not running is not prefilling.
+            return min(self._base or STOPPED_SECONDS, STOPPED_SECONDS)
+        if self._base is None and not self._answered:
+            return FIRST_REPLY_SECONDS
+        # A server that burns CPU may be compiling a kernel; one that recovered before may again.
+        base = self._base or max(BASE_SECONDS * (1 + self._busy), 2 * self._longest)
+        longest, total = load.get("prefill_longest", 0), load.get("prefill_total", 0)
+        tokens = max(3 * longest, 1.25 * total) * (1 + longest / ATTENTION_TOKENS)
+        prefill = tokens / (self._profile.prefill_rate or SLOWEST_PREFILL)
+        held = 2 * load.get("held_tokens", 0) / (self._profile.decode_rate or SLOWEST_DECODE)
+        return base + prefill + held
+
+    def _feed_traffic(self, sample: Sample) -> None:
+        silence = sample.values.get("silence", 0)
+        self._watched |= sample.values.get("generated", 0) > 0
+        if silence < self._last and self._answered and self._profile.prefill_rate:
+            self._longest = max(self._longest, self._last)
+        self._last, deadline = silence, self.deadline(sample.values)
+        everyone = min(silence, sample.t - self._counters_moved)
+        waiting = int(sample.values.get("in_flight", 0))
+        self._judge(
+            everyone > deadline or silence > BEHIND_OTHERS * deadline,
+            sample.t,
+            silence,
+            f"No token came for {silence:.0f} s with {waiting} of our requests open; "
+            f"{deadline:.0f} s were allowed.",
+        )
+
+    def _feed_metrics(self, sample: Sample) -> None:
+        counters = [sample.values.get(name) for name in COUNTERS]
+        open_requests = sample.values.get("running", 0) + sample.values.get("waiting", 0)
+        watching = self.info.command == "watch" and any(c is not None for c in counters)
+        # Across a gap in the scrapes, a standstill is not known to have lasted.
+        gap, self._scraped = sample.t - self._scraped > 30, sample.t
+        if counters != self._counters or (watching and (gap or not open_requests)):
+            self._counters, self._counters_moved = counters, sample.t
+        if watching:
+            self._watched = True
+            still = sample.t - self._counters_moved
+            self._longest = max(self._longest, still)
+            words = f"No counter moved for {still:.0f} s with {open_requests:.0f} requests open."
+            self._judge(still > (self._base or WATCH_SECONDS), sample.t, still, words)
+
+    def _judge(self, hung: bool, t: float, silence: float, summary: str) -> None:
+        if hung and not self._hung:
+            self.findings.append(
+                Finding(kind="hang", t=t, since=t - silence, summary=summary, signature="no tokens")
+            )
+        self._hung = hung
+
+    def otherwise(self) -> tuple[Verdict, str]:
+        if not self._watched:
+            return Verdict.UNKNOWN, "no token was seen to move, in replies or in metrics"
+        if self._last > (self._base or BASE_SECONDS) / 2:
+            return Verdict.UNKNOWN, f"the run ended {self._last:.0f} s into a silence"
+        return Verdict.PASS, f"the longest silence was {max(self._longest, self._last):.1f} s"

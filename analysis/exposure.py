@@ -1,0 +1,118 @@
+"""How much a run asked of the server: what "clean" is worth."""
+
+import math
+from collections import Counter
+
+from msgspec import Struct
+
+from analysis.record import Ended, Item, Started
+from monitors.types import Event, Sample
+from workloads.preflight import PROBE
+from workloads.types import Outcome
+
+# With no fault in n trials, rates above this over n are ruled out at 95%.
+RULE_OF_THREE = -math.log(0.05)
+
+
+class Exposure(Struct, kw_only=True):
+    seconds: float = 0
+    requests: int = 0
+    outcomes: dict[str, int] = {}
+    generated_tokens: int = 0
+    prompt_tokens: int = 0
+    longest_context: int = 0
+    peak_concurrency: int = 0
+    cache_hits: int | None = None  # Requests; None where the server does not say.
+    cached_tokens: int | None = None
+    cancels: int = 0
+    compactions: int = 0
+    tool_calls: int = 0
+    draft_acceptance: float | None = None
+    # For a run with no fault: one fault in this many or fewer is ruled out at 95%.
+    rules_out_one_in_tokens: int | None = None
+    rules_out_one_in_requests: int | None = None
+
+    @property
+    def completed(self) -> int:
+        return self.outcomes.get(Outcome.COMPLETED, 0)
+
+    @property
+    def refused(self) -> int:
+        return sum(
+            self.outcomes.get(o, 0) for o in (Outcome.REFUSED, Outcome.TOO_LONG, Outcome.BUSY)
+        )
+
+
+class Tally:
+    def __init__(self) -> None:
+        self._total = Exposure()
+        self._outcomes: Counter[str] = Counter()
+        self._open: dict[int, Started] = {}
+        self._ready: float | None = None
+        self._stopped = False
+        self._ticked = 0
+        self._metrics: dict[str, float] = {}
+        self._gains: Counter[str] = Counter()
+        self._logged: Counter[str] = Counter()
+        self.last_refusal: str | None = None
+
+    def feed(self, item: Item) -> None:
+        total = self._total
+        if self._ready is not None and not self._stopped:
+            total.seconds = round(item.t - self._ready, 1)
+        if isinstance(item, Started):
+            self._open[item.id] = item
+            total.requests += 1
+            total.compactions += item.request.tag == "compaction"
+            total.peak_concurrency = max(total.peak_concurrency, len(self._open))
+        elif isinstance(item, Ended):
+            self._count(item)
+        elif isinstance(item, Event):
+            self._ready = item.t if item.kind == "ready" and self._ready is None else self._ready
+            self._stopped |= item.kind == "stopping"
+        else:
+            self._read(item)
+
+    def _count(self, ended: Ended) -> None:
+        total, reply, started = self._total, ended.reply, self._open.pop(ended.id, None)
+        if not (started and started.request.tag == PROBE and reply.error):
+            self._outcomes[reply.outcome.value] += 1
+            if reply.outcome in (Outcome.REFUSED, Outcome.TOO_LONG, Outcome.BUSY):
+                self.last_refusal = f"HTTP {reply.status}: {(reply.error or '')[:200]}"
+        total.generated_tokens += reply.generated
+        total.cancels += reply.outcome is Outcome.CANCELLED
+        total.tool_calls += len(reply.tool_calls)
+        if reply.generated:
+            prompt = reply.prompt_tokens or (started.request.prompt_estimate if started else 0)
+            total.prompt_tokens += prompt
+            total.longest_context = max(total.longest_context, prompt + reply.generated)
+        if reply.cached_tokens is not None:
+            total.cache_hits = (total.cache_hits or 0) + (reply.cached_tokens > 0)
+            total.cached_tokens = (total.cached_tokens or 0) + reply.cached_tokens
+
+    def _read(self, sample: Sample) -> None:
+        if sample.source == "traffic":
+            self._ticked = int(sample.values.get("generated", 0))
+        elif sample.source == "acceptance":
+            self._logged.update({k: int(sample.values.get(k, 0)) for k in ("accepted", "drafted")})
+        elif sample.source == "metrics":
+            for name in ("accepted", "drafted", "cache_hits"):
+                if name in sample.values:
+                    now = sample.values[name]
+                    self._gains[name] += int(max(0, now - self._metrics.get(name, now)))
+                    self._metrics[name] = now
+
+    def exposure(self, clean: bool) -> Exposure:
+        total = self._total
+        total.outcomes = dict(self._outcomes)
+        # Streams that were open when the harness died are only in the ticks.
+        total.generated_tokens = max(total.generated_tokens, self._ticked)
+        if total.cached_tokens is None and "cache_hits" in self._metrics:
+            total.cached_tokens = self._gains["cache_hits"]
+        drafts = self._gains if self._gains["drafted"] else self._logged
+        if drafts["drafted"]:
+            total.draft_acceptance = round(drafts["accepted"] / drafts["drafted"], 3)
+        if clean and total.completed:
+            total.rules_out_one_in_tokens = int(total.generated_tokens / RULE_OF_THREE)
+            total.rules_out_one_in_requests = int(total.completed / RULE_OF_THREE)
+        return total

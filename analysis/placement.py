@@ -1,0 +1,110 @@
+"""Where a fault fell: after how many tokens, at which context positions, near which boundaries."""
+
+from bisect import bisect_right
+from collections.abc import Iterable
+
+from msgspec import Struct
+
+from analysis.incidents import Incident
+from analysis.record import Ended, RunInfo, Started
+from workloads.preflight import CANARY
+from workloads.types import Outcome, Reply
+
+
+class Boundary(Struct):
+    name: str
+    at: int
+    offset: int  # The position less the boundary.
+
+
+class OpenRequest(Struct, kw_only=True):
+    id: int
+    workload: str
+    conversation: int
+    tag: str
+    prompt_tokens: int
+    estimated: bool  # The server never gave its own count of the prompt.
+    cached_tokens: int | None
+    generated: int
+    outcome: str
+
+    @property
+    def position(self) -> int:
+        return self.prompt_tokens + self.generated
+
+
+class Placement(Struct, kw_only=True):
+    generated_tokens: int  # By all requests, from readiness to the fault.
+    request: int | None = None  # The one that the position is of.
+    context_position: int | None = None
+    position_estimated: bool = False
+    boundaries: list[Boundary] = []  # The nearest of each kind, nearest first.
+    in_flight: list[OpenRequest] = []
+
+
+def boundaries(position: int, info: RunInfo) -> list[Boundary]:
+    lower = 1 << max(position, 1).bit_length() - 1
+    marks = {"power of two": min(lower, 2 * lower, key=lambda mark: abs(position - mark))}
+    for name, flag in (("cache block", "block_size"), ("prefill chunk", "prefill_chunk")):
+        if isinstance(size := info.flags.get(flag), int) and size > 1:
+            marks[name] = max(1, round(position / size)) * size
+    if isinstance(limit := info.flags.get("max_context"), int):
+        marks["context limit"] = limit
+    found = [Boundary(name, mark, position - mark) for name, mark in marks.items()]
+    return sorted(found, key=lambda boundary: abs(boundary.offset))
+
+
+def _generated_by(started: Started, reply: Reply, t: float) -> int:
+    if not reply.chunk_ms:
+        return 0
+    return (
+        reply.generated
+        * bisect_right(reply.chunk_ms, (t - started.t) * 1000)
+        // len(reply.chunk_ms)
+    )
+
+
+def place(incident: Incident, requests: Iterable[Started | Ended], info: RunInfo) -> Placement:
+    first = incident.findings[0]
+    # A hang's requests are those still open when it was declared, which may have begun within it.
+    onset, seen = first.onset, first.t
+    placement, opened = Placement(generated_tokens=0), dict[int, Started]()
+
+    def add(started: Started, reply: Reply, outcome: str) -> None:
+        generated = _generated_by(started, reply, seen)
+        placement.generated_tokens += generated
+        placement.in_flight.append(
+            OpenRequest(
+                id=started.id,
+                workload=started.workload,
+                conversation=started.conversation,
+                tag=started.request.tag,
+                prompt_tokens=reply.prompt_tokens or started.request.prompt_estimate,
+                estimated=not reply.prompt_tokens,
+                cached_tokens=reply.cached_tokens,
+                generated=generated,
+                outcome=outcome,
+            )
+        )
+
+    for item in requests:
+        if isinstance(item, Started):
+            if item.t <= seen and item.request.tag != CANARY:
+                opened[item.id] = item
+        elif started := opened.pop(item.id, None):
+            if item.t < onset:
+                placement.generated_tokens += item.reply.generated
+            else:
+                add(started, item.reply, item.reply.outcome.value)
+    for started in opened.values():
+        add(started, Reply(outcome=Outcome.BROKEN), "unfinished")
+    placement.in_flight.sort(key=lambda request: request.id)
+
+    # A fault of one request is placed there; one of the whole server, at its longest context.
+    own = [r for r in placement.in_flight if r.id == incident.cause.request]
+    if candidates := own or placement.in_flight:
+        chosen = max(candidates, key=lambda request: (not request.estimated, request.position))
+        placement.request, placement.context_position = chosen.id, chosen.position
+        placement.position_estimated = chosen.estimated
+        placement.boundaries = boundaries(chosen.position, info)
+    return placement

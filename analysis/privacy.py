@@ -1,0 +1,65 @@
+"""Run folders and reports go to strangers. Secrets never reach the folder; the report also masks
+what identifies a machine or a person."""
+
+import re
+from collections.abc import Iterable
+from typing import Any
+
+REDACTED = "[redacted]"
+SHORTEST_SECRET = 6  # Replacing a key such as "x" everywhere would wreck the text round it.
+_NAME = r"(?:api[-_]?keys?|(?:hf|access|auth|session)[-_]token|secret|password|authorization)"
+SECRET_NAME = re.compile(rf"{_NAME}$|(?-i:_(?:KEY|TOKEN))$", re.I)
+_SECRETS = re.compile(
+    r"(?P<lead>\b(?:Bearer|Basic) +(?=[\w.~+/=-]{8})"
+    rf"|(?i:{_NAME})['\"]?(?:=|: ?)|--[\w-]*(?i:{_NAME}) +|\b[A-Z][A-Z_]*_(?:KEY|TOKEN)="
+    r"|(?<=://)(?=[^\s/@]+@))"
+    r"(?!None\b|null\b|\[redacted\]|Bearer |Basic )"
+    r"(?P<secret>\[[^\]]*\]|'[^']+'|\"[^\"]+\"|(?<=://)[^\s/@]+|[^\s,'\")}]+)"
+    r"|\b(?:hf_[A-Za-z0-9]{20,}|sk-[\w-]{16,})"
+)
+_MASKS = (
+    (re.compile(r"\b(GPU|MIG)-[0-9a-f]{8}(?:-[0-9a-f]{4,12}){0,4}", re.I), r"\1-[uuid]"),
+    (re.compile(r"(serial(?: number)?(?: is|:|=) *)\w+", re.I), r"\1[serial]"),
+    (
+        re.compile(
+            r"(?<![\w.])(?:/home|/Users)/[^/\s'\"]+|(?<![\w.])/root\b|[A-Z]:\\Users\\[^\\\s]+"
+        ),
+        "~",
+    ),
+    (re.compile(r"(\d\d:\d\d:\d\d\S* )[\w.-]+( (?:kernel|[\w.-]+\[\d+\]): )"), r"\1[host]\2"),
+    (re.compile(r"(?<![\w.])(?!127\.|0\.0\.0\.0)\d{1,3}(?:\.\d{1,3}){3}(?![\w.]*\w)"), "[address]"),
+)
+
+
+class Redactor:
+    def __init__(self, secrets: Iterable[str] = (), commands: Iterable[str] = ()) -> None:
+        """`commands` are searched for secrets, which a server may echo in any form."""
+        spelled = (m["secret"] or m[0] for command in commands for m in _SECRETS.finditer(command))
+        known = {*secrets, *(secret.strip("'\"") for secret in spelled)}
+        self._known = sorted((s for s in known if len(s) >= SHORTEST_SECRET), key=len, reverse=True)
+
+    def known(self, text: str) -> str:
+        for secret in self._known:
+            text = text.replace(secret, REDACTED)
+        return text
+
+    def __call__(self, text: str) -> str:
+        return _SECRETS.sub(lambda match: (match["lead"] or "") + REDACTED, self.known(text))
+
+    def tree(self, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {
+                key: REDACTED if item and SECRET_NAME.search(key) else self.tree(item)
+                for key, item in value.items()
+            }
+        if isinstance(value, list | tuple):
+            return [self.tree(item) for item in value]
+        return self(value.encode(errors="replace").decode()) if isinstance(value, str) else value
+
+
+def mask(text: str, hosts: Iterable[str]) -> str:
+    for pattern, replacement in _MASKS:
+        text = pattern.sub(replacement, text)
+    for host in hosts:
+        text = re.sub(rf"(?<![\w.-]){re.escape(host)}(?![\w-])", "[host]", text)
+    return text

@@ -1,0 +1,107 @@
+"""The run folder's format, and how to read it back. Nothing in it is ever executed."""
+
+import heapq
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from monitors.types import Event, Sample
+from workloads.types import Profile, Reply, Request
+
+FORMAT = 1
+RUN, SUMMARY, REPORT, SERVER_LOG = "run.json", "summary.json", "report.html", "server.log"
+REQUESTS, EVENTS, SAMPLES = "requests.jsonl", "events.jsonl", "samples.jsonl"
+
+
+class RecordError(Exception):
+    """The folder cannot be read or written. The message says why."""
+
+
+class Started(Struct, kw_only=True, tag="start", tag_field="event"):
+    """`request` holds what this turn adds: its messages follow the parent's first `kept`."""
+
+    id: int
+    t: float
+    boot: int
+    workload: str
+    conversation: int
+    parent: int | None
+    kept: int
+    same_tools: bool  # The tools are the parent's, and are not written again.
+    request: Request
+
+
+class Ended(Struct, kw_only=True, tag="end", tag_field="event"):
+    id: int
+    t: float
+    reply: Reply
+
+
+Item = Started | Ended | Event | Sample
+
+
+class RunInfo(Struct, kw_only=True):
+    format: int = FORMAT
+    version: str
+    command: str
+    seed: int | None = None
+    started_at: str  # Wall clock, ISO 8601.
+    origin: float  # The monotonic clock at that moment; every `t` is on that clock.
+    options: dict[str, Any] = {}
+    hardware: dict[str, Any] = {}
+    remote: bool = False  # The server is on another host.
+    server: dict[str, Any] = {}  # None for what the server did not state.
+    flags: dict[str, Any] = {}  # Likewise.
+    profile: Profile | None = None
+
+
+class _Versioned(Struct):
+    format: int
+
+
+class Record:
+    """Reads whatever is there: the machine may have gone down in the middle of a line."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.damaged: dict[str, set[int]] = {}  # The unreadable lines of each file.
+        try:
+            data = (folder / RUN).read_bytes()
+            if (found := msgspec.json.decode(data, type=_Versioned).format) > FORMAT:
+                raise RecordError(
+                    f"{folder} has format {found}, and this release reads up to {FORMAT}. "
+                    "Upgrade repro."
+                )
+            self.info = msgspec.json.decode(data, type=RunInfo)
+        except OSError as error:
+            raise RecordError(f"{folder} is not a run folder: {RUN}: {error.strerror}.") from error
+        except (msgspec.MsgspecError, UnicodeError) as error:
+            raise RecordError(f"{folder / RUN} is damaged: {error}.") from error
+
+    def requests(self) -> Iterator[Started | Ended]:
+        return self._read(REQUESTS, Started | Ended)
+
+    def events(self) -> Iterator[Event]:
+        return self._read(EVENTS, Event)
+
+    def samples(self) -> Iterator[Sample]:
+        return self._read(SAMPLES, Sample)
+
+    def items(self) -> Iterator[Item]:
+        """Everything, in the order in which the live checks saw it."""
+        return heapq.merge(self.requests(), self.events(), self.samples(), key=lambda item: item.t)
+
+    def _read(self, name: str, kind: Any) -> Iterator[Any]:
+        decode = msgspec.json.Decoder(kind).decode
+        if not (self.folder / name).is_file():
+            return
+        with (self.folder / name).open("rb") as file:
+            for number, line in enumerate(file, 1):
+                try:
+                    yield decode(line)
+                except (msgspec.MsgspecError, UnicodeError):
+                    if line.strip():
+                        self.damaged.setdefault(name, set()).add(number)

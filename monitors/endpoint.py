@@ -1,0 +1,42 @@
+"""Notices when the server's port stops and starts answering, wherever the server runs."""
+
+import asyncio
+
+from monitors.metrics import Get
+from monitors.types import Event, Sink
+
+DEAD = (0, 502)  # 502 is a proxy's word for it. A slow answer is not death.
+CONFIRMATIONS = 3
+
+
+class Endpoint:
+    name = "endpoint"
+
+    def __init__(self, sink: Sink, get: Get) -> None:
+        self._sink, self._get = sink, get
+        self._up = False
+
+    async def open(self) -> str:
+        self._up = (await self._get("/v1/models"))[0] not in DEAD
+        return "/v1/models" if self._up else "/v1/models, which does not answer yet"
+
+    async def run(self) -> None:
+        while True:
+            await asyncio.sleep(2)
+            await self.poll()
+
+    async def poll(self) -> None:
+        for _ in range(CONFIRMATIONS):
+            status, _ = await self._get("/v1/models")
+            if status not in DEAD:
+                if not self._up and 0 < status < 500:
+                    self._up = True
+                    self._sink(Event("endpoint", "up", "The server answers again."))
+                return
+            await asyncio.sleep(0.15)
+        if self._up:
+            self._up = False
+            self._sink(Event("endpoint", "down", "The server no longer accepts requests."))
+
+    def close(self) -> None:
+        """Holds nothing."""

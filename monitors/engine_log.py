@@ -1,0 +1,71 @@
+"""The engine's log monitor: settings, load, acceptance and fatal errors."""
+
+from collections import deque
+from dataclasses import replace
+
+from monitors import settings, stat_lines
+from monitors.fatal_lines import Fatal, FatalReader
+from monitors.lines import plain, unwrap
+from monitors.sources import OnLine, Source
+from monitors.types import Event, Sample, Sink
+
+TAIL_LINES = 120
+
+
+class LogReader:
+    """Takes the lines of one stream, from a launched server's own output or from a `Source`."""
+
+    def __init__(self, sink: Sink, keep: OnLine | None = None) -> None:
+        self._sink, self._keep = sink, keep
+        self._fatals = FatalReader()
+        self._reported: Fatal | None = None
+        self._known: settings.Settings = {}
+        self.lines = 0
+        self.tail: deque[str] = deque(maxlen=TAIL_LINES)
+
+    @property
+    def saw_death(self) -> bool:
+        return bool(self._reported and self._reported.deadly)
+
+    def history(self, line: str) -> None:
+        """An old line tells how the server was started, but its faults are not this run's."""
+        self._note_settings(unwrap(plain(line))[1])
+
+    def live(self, line: str) -> None:
+        if self._keep:
+            self._keep(line)
+        self.lines += 1
+        line = plain(line)
+        self.tail.append(line[:1000])
+        message = unwrap(line)[1]
+        self._note_settings(message)
+        if values := stat_lines.load(message):
+            self._sink(Sample("log", values))
+        if values := stat_lines.acceptance(message):
+            self._sink(Sample("acceptance", values))
+        self._fatals.feed(self.lines, line)
+        # Reported at once, and again whenever a later line explains it better.
+        if (fatal := self._fatals.current) and fatal != self._reported:
+            self._reported = replace(fatal)
+            data = {"cause": fatal.cause, "deadly": fatal.deadly, "rank": fatal.rank}
+            self._sink(Event("log", "fatal", fatal.text, data | {"frame": fatal.frame}))
+
+    def _note_settings(self, message: str) -> None:
+        found = settings.from_line(message)
+        if changed := {key: value for key, value in found.items() if self._known.get(key) != value}:
+            self._known |= changed
+            self._sink(Event("log", "settings", "The log states settings.", changed))
+
+
+class EngineLog:
+    def __init__(self, name: str, source: Source, reader: LogReader) -> None:
+        self.name, self._source, self._reader = name, source, reader
+
+    async def open(self) -> str:
+        return await self._source.open(self._reader.history)
+
+    async def run(self) -> None:
+        await self._source.follow(self._reader.live)
+
+    def close(self) -> None:
+        self._source.close()

@@ -1,0 +1,107 @@
+"""The kernel log monitor: `/dev/kmsg`, else `dmesg`, else `journalctl`, or the user's command."""
+
+import asyncio
+import os
+import re
+from itertools import count
+
+from monitors.kernel_lines import KernelFinding, KernelReader
+from monitors.lines import plain
+from monitors.ownership import Ownership
+from monitors.sources import CommandSource, OnLine, Source, run_briefly
+from monitors.types import Event, Sink, UnavailableError
+
+RECORD = re.compile(r"(\d+),(\d+),\d+,[^;]*;(.*)")
+
+
+class KmsgSource:
+    def __init__(self, sink: Sink, path: str = "/dev/kmsg") -> None:
+        self._sink, self._path = sink, path
+        self._descriptor: int | None = None
+        self._sequence: int | None = None
+
+    async def open(self, on_history: OnLine) -> str:
+        try:
+            self._descriptor = os.open(self._path, os.O_RDONLY | os.O_NONBLOCK)
+            os.lseek(self._descriptor, 0, os.SEEK_END)
+        except OSError as error:
+            raise UnavailableError(f"{self._path}: {error.strerror}") from error
+        return self._path
+
+    async def follow(self, on_line: OnLine) -> None:
+        assert self._descriptor is not None
+        while True:
+            try:
+                record = os.read(self._descriptor, 8192)
+            except BlockingIOError:
+                record = b""
+            except BrokenPipeError:  # Overwritten before we read it; the next record shows the gap.
+                continue
+            if text := self.text_of(record):
+                on_line(text)
+            await asyncio.sleep(0 if record else 0.05)
+
+    def text_of(self, record: bytes) -> str | None:
+        """A record's message, unless user space wrote it, as anyone with the right can."""
+        if not (match := RECORD.match(record.decode(errors="replace"))):
+            return None
+        last, self._sequence = self._sequence, int(match[2])
+        if last is not None and (lost := self._sequence - last - 1) > 0:
+            self._sink(
+                Event("kernel", "gap", f"{lost} kernel log records were overwritten unread.")
+            )
+        return None if int(match[1]) >> 3 else match[3].replace("\\x0a", " ")
+
+    def close(self) -> None:
+        if self._descriptor is not None:
+            os.close(self._descriptor)
+            self._descriptor = None
+
+
+class JournalSource(CommandSource):
+    def __init__(self) -> None:
+        super().__init__("journalctl -k -q -f -n 1 --no-pager")
+
+    async def open(self, on_history: OnLine) -> str:
+        # With no right to the kernel's messages, journalctl prints nothing and succeeds.
+        status, lines = await run_briefly("journalctl -k -q -n 1 --no-pager", 5)
+        if status != 0 or not any("kernel:" in line for line in lines):
+            raise UnavailableError("`journalctl -k` shows no kernel messages")
+        return await super().open(on_history)
+
+
+class KernelLog:
+    name = "kernel log"
+
+    def __init__(self, sink: Sink, ownership: Ownership, command: str | None = None) -> None:
+        self._sink, self._ownership = sink, ownership
+        self._sources: list[Source] = [KmsgSource(sink), CommandSource("dmesg"), JournalSource()]
+        if command:
+            self._sources = [CommandSource(command)]
+        self._reader, self._numbers = KernelReader(), count(1)
+
+    async def open(self) -> str:
+        reasons = []
+        while self._sources:
+            try:
+                return await self._sources[0].open(lambda _: None)
+            except UnavailableError as error:
+                reasons.append(str(error))
+                self._sources.pop(0).close()
+        raise UnavailableError("; ".join(reasons))
+
+    async def run(self) -> None:
+        await self._sources[0].follow(self._on_line)
+
+    def close(self) -> None:
+        for source in self._sources:
+            source.close()
+
+    def _on_line(self, line: str) -> None:
+        self._report(self._reader.feed(next(self._numbers), plain(line)))
+        if "amdgpu" in line:  # Its process may be on a next line that never comes.
+            asyncio.get_running_loop().call_later(0.2, lambda: self._report(self._reader.flush()))
+
+    def _report(self, findings: list[KernelFinding]) -> None:
+        for finding in findings:
+            self._sink(self._ownership.event("kernel", finding))

@@ -1,0 +1,124 @@
+"""Finds GPU faults, OOM kills and segfaults in kernel log lines, however they are wrapped."""
+
+import re
+
+from msgspec import Struct
+
+from monitors import xid
+
+_PCI = r"(?:[0-9a-f]{4,8}:)?[0-9a-f]{2}:[0-9a-f]{2}"
+_HINT = re.compile(r"NVRM|SXid|ill|segfault|traps|protection|amdgpu|oom-kill")
+_XID = re.compile(rf"NVRM: Xid \((?:PCI:)?(?P<pci>{_PCI})[^)]*\): (?P<xid>\d{{1,9}})\b", re.I)
+_XID_PROCESS = re.compile(r", pid='?(?P<pid>\d{1,9})'?(?:, name=(?P<process>[^,]*))?")
+_SXID = re.compile(rf"SXid \((?:PCI:)?(?P<pci>{_PCI})[^)]*\): (?P<xid>\d{{1,9}})\b", re.I)
+_BUS_LOST = re.compile(rf"NVRM: GPU (?:at )?(?:PCI:)?(?P<pci>{_PCI}).*fallen off the bus", re.I)
+_NAMED_GPU = re.compile(rf"NVRM: The NVIDIA GPU (?P<pci>{_PCI})", re.I)
+_OOM_KILLS = (
+    re.compile(
+        r"(?:(?i:out of memory)[^:]*: Kill(?:ed)?|Killed) process (?P<pid>\d{1,9})(?:, UID \d+,)? "
+        r"\((?P<process>.*?)\)(?=,? (?:total-vm|score)|\.?$)"
+    ),
+    re.compile(r"oom-kill:.*\btask=(?P<process>.*?),pid=(?P<pid>\d{1,9})"),
+)
+_SEGFAULT = re.compile(
+    r"\[(?P<pid>\d{1,9})\]:? (?:segfault at |trap [a-z][a-z0-9 ]* ip:|general protection)"
+)
+# What may stand before a process name, which can itself hold spaces and colons.
+_BEFORE_NAME = re.compile(
+    r"^\d+,\d+,\d+,[^;]*;|^<\d+>|^kern\s*:\w+\s*: |kernel: |traps: |\] |\d[+-]\d\d:?\d\d "
+)
+_AMD_FAULT = re.compile(
+    r"page fault|ring \S+ timeout|MES.{0,20} failed to respond|GPU reset begin|GPU fault detected"
+    r"|GPU Hang|uncorrectable hardware error"
+)
+_AMD_DEVICE = re.compile(rf"amdgpu (?P<pci>{_PCI})", re.I)
+_AMD_PROCESS = re.compile(r"[Pp]rocess:? (?P<process>\S.{0,15}?) pid:? (?P<pid>[1-9]\d{0,8})")
+_WORDS = {
+    "sxid": "An NVSwitch reported an error.",
+    "bus_lost": "The GPU fell off the bus. Reboot; check power, heat and the slot.",
+    "oom_kill": "The kernel killed a process for lack of memory.",
+    "segfault": "A process died of a bad memory access or instruction on the CPU.",
+    "amdgpu": "The AMD driver reported a GPU fault.",
+    "ecc": "The GPU's memory is failing. Reset the GPU, and tell the vendor if it recurs.",
+}
+
+
+class KernelFinding(Struct, kw_only=True):
+    line: int = 0
+    kind: str
+    xid: int | None = None
+    pci: str | None = None
+    pid: int | None = None
+    process: str | None = None
+    text: str = ""
+
+    @property
+    def explanation(self) -> str:
+        return xid.explain(self.xid or 0) if self.kind == "xid" else _WORDS[self.kind]
+
+
+def pci_address(text: str) -> str:
+    """Domain, bus and device in one spelling: NVML has `00000000:3B:00.0`, Xids `0000:3b:00`."""
+    *domain, bus, device = (int(part, 16) for part in text.partition(".")[0].split(":"))
+    return f"{domain[0] if domain else 0:04x}:{bus:02x}:{device:02x}"
+
+
+def _fill(finding: KernelFinding, match: re.Match[str] | None) -> KernelFinding:
+    for name, value in match.groupdict().items() if match else ():
+        if value and not value.strip("'").startswith("<unknown"):
+            spell = {"pci": pci_address, "process": str}.get(name, int)
+            setattr(finding, name, spell(value))
+    return finding
+
+
+def _parse(text: str) -> KernelFinding | None:
+    if match := _XID.search(text):
+        return _fill(_fill(KernelFinding(kind="xid"), match), _XID_PROCESS.match(text, match.end()))
+    if match := _SXID.search(text):
+        return _fill(KernelFinding(kind="sxid"), match)
+    if match := _BUS_LOST.search(text):
+        return _fill(KernelFinding(kind="bus_lost"), match)
+    for pattern in _OOM_KILLS:
+        if match := pattern.search(text):
+            return _fill(KernelFinding(kind="oom_kill"), match)
+    if match := _SEGFAULT.search(text):
+        name = _BEFORE_NAME.split(text[: match.start()])[-1].strip()
+        return _fill(KernelFinding(kind="segfault", process=name or None), match)
+    if "amdgpu" in text and _AMD_FAULT.search(text):
+        finding = _fill(KernelFinding(kind="amdgpu"), _AMD_DEVICE.search(text))
+        return _fill(finding, _AMD_PROCESS.search(text))
+    return None
+
+
+class KernelReader:
+    """Fed plain lines. Two reports span several, so a finding may come out a line or two late."""
+
+    def __init__(self) -> None:
+        self._named_gpu: KernelFinding | None = None
+        self._amd: KernelFinding | None = None
+
+    def feed(self, number: int, text: str) -> list[KernelFinding]:
+        if not _HINT.search(text):
+            return self.flush()
+        finding = _parse(text)
+        if self._amd and not finding and "amdgpu" in text:
+            _fill(self._amd, _AMD_PROCESS.search(text))
+        found = self.flush()
+        if named := _NAMED_GPU.search(text):
+            self._named_gpu = _fill(KernelFinding(line=number, kind="bus_lost"), named)
+        if finding is None and self._named_gpu and "fallen off the bus" in text:
+            if number - self._named_gpu.line <= 3:
+                self._named_gpu.text = text
+                found.append(self._named_gpu)
+            self._named_gpu = None
+        if finding is not None:
+            finding.line, finding.text = number, text
+            if finding.kind == "amdgpu" and finding.pid is None:
+                self._amd = finding
+            else:
+                found.append(finding)
+        return found
+
+    def flush(self) -> list[KernelFinding]:
+        waiting, self._amd = self._amd, None
+        return [waiting] if waiting else []

@@ -1,0 +1,205 @@
+"""NVML readings and Xid events. Its calls can block for good, so they run in daemon threads."""
+
+import asyncio
+import contextlib
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import pynvml
+
+from monitors.kernel_lines import KernelFinding, pci_address
+from monitors.ownership import Ownership
+from monitors.types import Event, Sample, Sink, UnavailableError
+
+T = TypeVar("T")
+CALL_TIMEOUT = 15
+XID_EVENT = 8
+THROTTLES = {0x8: "hardware slowdown", 0x20: "heat", 0x40: "critical heat", 0x80: "power brake"}
+
+
+@dataclass(frozen=True)
+class Gpu:
+    index: int
+    pci: str
+    name: str
+    uuid: str
+    handle: Any
+
+
+async def _call(function: Callable[[], T]) -> T:
+    loop = asyncio.get_running_loop()
+    result: asyncio.Future[T] = loop.create_future()
+
+    def work() -> None:
+        try:
+            value = function()
+            deliver = lambda: result.done() or result.set_result(value)  # noqa: E731
+        except Exception as caught:
+            error = caught
+            deliver = lambda: result.done() or result.set_exception(error)  # noqa: E731
+        with contextlib.suppress(RuntimeError):  # The loop closed while we were blocked.
+            loop.call_soon_threadsafe(deliver)
+
+    threading.Thread(target=work, name="nvml", daemon=True).start()
+    try:
+        return await asyncio.wait_for(result, CALL_TIMEOUT)
+    except TimeoutError:
+        raise UnavailableError(f"an NVML call did not return within {CALL_TIMEOUT} s") from None
+    except pynvml.NVMLError as error:
+        raise UnavailableError(f"NVML says: {error}") from error
+
+
+def _text(value: str | bytes) -> str:
+    return value.decode() if isinstance(value, bytes) else value
+
+
+def _list_gpus() -> list[Gpu]:
+    pynvml.nvmlInit()
+    gpus = []
+    for index in range(pynvml.nvmlDeviceGetCount()):
+        with contextlib.suppress(pynvml.NVMLError):  # One lost card must not hide the others.
+            handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+            pci = pci_address(_text(pynvml.nvmlDeviceGetPciInfo(handle).busId))
+            name, uuid = pynvml.nvmlDeviceGetName(handle), pynvml.nvmlDeviceGetUUID(handle)
+            gpus.append(Gpu(index, pci, _text(name), _text(uuid), handle))
+    return gpus
+
+
+def _read(gpu: Gpu) -> tuple[dict[str, float], set[int]]:
+    """Whatever this card supports, and its processes."""
+    handle = gpu.handle
+    reasons = getattr(pynvml, "nvmlDeviceGetCurrentClocksEventReasons", None)
+    readers: dict[str, Callable[[], float]] = {
+        "utilisation": lambda: pynvml.nvmlDeviceGetUtilizationRates(handle).gpu,
+        "memory_mib": lambda: pynvml.nvmlDeviceGetMemoryInfo(handle).used >> 20,
+        "temperature": lambda: pynvml.nvmlDeviceGetTemperature(handle, 0),
+        "power_w": lambda: pynvml.nvmlDeviceGetPowerUsage(handle) / 1000,
+        "sm_clock_mhz": lambda: pynvml.nvmlDeviceGetClockInfo(handle, 1),
+        "throttle": lambda: (reasons or pynvml.nvmlDeviceGetCurrentClocksThrottleReasons)(handle),
+        "ecc_uncorrected": lambda: pynvml.nvmlDeviceGetTotalEccErrors(handle, 1, 0),
+        "remap_failed": lambda: pynvml.nvmlDeviceGetRemappedRows(handle)[3],
+    }
+    values: dict[str, float] = {}
+    for name, reader in readers.items():
+        try:
+            values[name] = reader()
+        except pynvml.NVMLError as error:
+            if error.value == pynvml.NVML_ERROR_GPU_IS_LOST:
+                return {"lost": 1}, set()
+    with contextlib.suppress(pynvml.NVMLError):
+        return values, {p.pid for p in pynvml.nvmlDeviceGetComputeRunningProcesses(handle)}
+    return values, set()
+
+
+def resolve_gpus(names: list[str], gpus: list[Gpu]) -> set[str]:
+    """PCI addresses for indices as `nvidia-smi` counts them, UUIDs or PCI addresses."""
+    addresses = set()
+    for name in names:
+        found = [
+            g.pci for g in gpus if name == str(g.index) or (name[3:] and g.uuid.startswith(name))
+        ]
+        try:
+            addresses.add(found[0] if found else pci_address(name))
+        except ValueError:
+            raise ValueError(
+                f"--gpus names {name!r}, which is no GPU that NVML shows here. Give its PCI "
+                "address, such as 0000:3b:00 (`nvidia-smi --query-gpu=pci.bus_id --format=csv`)."
+            ) from None
+    return addresses
+
+
+class Nvml:
+    name = "NVML"
+
+    def __init__(self, sink: Sink, ownership: Ownership) -> None:
+        self._sink, self._ownership = sink, ownership
+        self.gpus: list[Gpu] = []
+        self.driver: str | None = None
+        self._events: Any = None
+        self._last: dict[str, dict[str, float]] = {}
+
+    async def open(self) -> str:
+        self.gpus = await _call(_list_gpus)
+        if not self.gpus:
+            raise UnavailableError("NVML shows no GPU")
+        self.driver = _text(await _call(pynvml.nvmlSystemGetDriverVersion))
+        listening = await _call(self._register)
+        await self._sample()
+        names = ", ".join(gpu.name for gpu in self.gpus)
+        return f"{names}; Xid events from {listening} of {len(self.gpus)}"
+
+    async def run(self) -> None:
+        async with asyncio.TaskGroup() as group:
+            if self._events is not None:
+                group.create_task(self._listen())
+            while True:
+                await asyncio.sleep(1)
+                await self._sample()
+
+    def close(self) -> None:
+        """The event set is left to the process's end: a thread may still be waiting on it."""
+
+    async def memory_in_use(self) -> dict[str, float]:
+        readings = await _call(lambda: {gpu.pci: _read(gpu)[0] for gpu in self.gpus})
+        return {pci: values.get("memory_mib", 0) for pci, values in readings.items()}
+
+    def _register(self) -> int:
+        registered = 0
+        with contextlib.suppress(pynvml.NVMLError):
+            events = pynvml.nvmlEventSetCreate()
+            for gpu in self.gpus:
+                with contextlib.suppress(pynvml.NVMLError):
+                    if pynvml.nvmlDeviceGetSupportedEventTypes(gpu.handle) & XID_EVENT:
+                        pynvml.nvmlDeviceRegisterEvents(gpu.handle, XID_EVENT, events)
+                        self._events, registered = events, registered + 1
+        return registered
+
+    def _next_xid(self) -> KernelFinding | None:
+        try:
+            event = pynvml.nvmlEventSetWait_v2(self._events, 500)
+        except pynvml.NVMLError as error:
+            if error.value == pynvml.NVML_ERROR_TIMEOUT:
+                return None
+            raise
+        code, pci = int(event.eventData), None
+        with contextlib.suppress(pynvml.NVMLError):
+            pci = pci_address(_text(pynvml.nvmlDeviceGetPciInfo(event.device).busId))
+        return KernelFinding(kind="xid", xid=code, pci=pci, text=f"Xid {code} on GPU {pci}")
+
+    async def _listen(self) -> None:
+        while True:
+            try:
+                finding = await _call(self._next_xid)
+            except UnavailableError as error:  # The readings may still work, and show a lost card.
+                self._sink(Event("nvml", "gap", f"NVML's Xid events stopped: {error}."))
+                return
+            if finding:
+                self._sink(self._ownership.event("nvml", finding))
+
+    async def _sample(self) -> None:
+        readings = await _call(lambda: list(map(_read, self.gpus)))
+        for gpu, (values, pids) in zip(self.gpus, readings, strict=True):
+            self._ownership.gpu_users.setdefault(gpu.pci, set()).update(pids)
+            self._sink(Sample("gpu", values, gpu.pci))
+            if gpu.pci in self._last:
+                self._compare(gpu, self._last[gpu.pci], values)
+            self._last[gpu.pci] = self._last.get(gpu.pci, {}) | values
+
+    def _compare(self, gpu: Gpu, before: dict[str, float], now: dict[str, float]) -> None:
+        def report(kind: str, text: str) -> None:
+            finding = KernelFinding(kind=kind, pci=gpu.pci, text=f"GPU {gpu.pci} {text}.")
+            self._sink(self._ownership.event("nvml", finding))
+
+        if "lost" in now and "lost" not in before:
+            report("bus_lost", "no longer answers")
+        for name, words in (
+            ("ecc_uncorrected", "uncorrected ECC errors"),
+            ("remap_failed", "a failed row remap"),
+        ):
+            if name in before and now.get(name, 0) > before[name]:
+                report("ecc", f"newly reports {words}")
+        fresh = int(now.get("throttle", 0)) & ~int(before.get("throttle", 0))
+        if reasons := [words for bit, words in THROTTLES.items() if fresh & bit]:
+            self._sink(Event("nvml", "throttle", f"GPU {gpu.pci} slowed for {', '.join(reasons)}."))

@@ -1,0 +1,87 @@
+"""Whose fault a kernel or NVML report is: the server's, another tenant's, or not to be told."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import msgspec
+
+from monitors import xid
+from monitors.kernel_lines import KernelFinding
+from monitors.processes import ProcessTree
+from monitors.types import Event
+
+OURS, OTHER, UNCLEAR = "ours", "other", "unclear"
+INITIAL_PID_NAMESPACE = "pid:[4026531836]"
+
+
+def sees_host_pids() -> bool:
+    """The kernel logs host pids, which mean nothing inside a container."""
+    try:
+        return str(Path("/proc/self/ns/pid").readlink()) == INITIAL_PID_NAMESPACE
+    except OSError:
+        return False
+
+
+@dataclass
+class Ownership:
+    tree: ProcessTree
+    remote: bool = False  # The server is on another host.
+    foreign_log: bool = False  # The user named the kernel log of the server's host.
+    host_pids: bool = field(default_factory=sees_host_pids)
+    named_gpus: set[str] | None = None  # From --gpus, as PCI addresses.
+    # Kept by the NVML monitor: each GPU's processes, now or earlier in the run.
+    gpu_users: dict[str, set[int]] = field(default_factory=dict)
+
+    @property
+    def used_gpus(self) -> set[str]:
+        return {gpu for gpu, pids in self.gpu_users.items() if not pids.isdisjoint(self.tree.ids)}
+
+    def event(self, source: str, finding: KernelFinding) -> Event:
+        owner, reason = self.decide(finding, from_kernel=source == "kernel")
+        data = msgspec.structs.asdict(finding) | {"owner": owner, "reason": reason}
+        del data["line"], data["kind"], data["text"]
+        return Event(source, finding.kind, finding.text, data | {"meaning": finding.explanation})
+
+    def decide(self, finding: KernelFinding, from_kernel: bool = True) -> tuple[str, str]:
+        if self.remote and not (self.foreign_log and from_kernel):
+            return OTHER, "it is on this machine and the server is on another"
+        self.tree.refresh()
+        on_gpu = finding.kind not in ("oom_kill", "segfault")
+        if finding.pid in self.tree.ids and not self.remote:
+            return OURS, "its process is one of the server's"
+        if not on_gpu:
+            return self._by_process(finding) or (UNCLEAR, "the server's processes are not known")
+        whole_gpu = finding.kind in ("bus_lost", "sxid", "ecc") or (
+            finding.kind == "xid" and xid.look_up(finding.xid or 0).hits_whole_gpu
+        )
+        # A contained memory error stops one process, and its line names that one.
+        blames_process = not whole_gpu or finding.xid == 94
+        if self.named_gpus is not None and finding.kind != "sxid" and finding.pci:
+            if finding.pci not in self.named_gpus:
+                return OTHER, "its GPU is not among --gpus"
+            if not (blames_process and self.used_gpus and self._by_process(finding)):
+                return OURS, "its GPU is among --gpus"
+        if blames_process and (verdict := self._by_process(finding)):
+            return verdict
+        return self._by_gpu(finding, whole_gpu)
+
+    def _by_process(self, finding: KernelFinding) -> tuple[str, str] | None:
+        if finding.pid is None or not self.tree.is_server:
+            return None
+        if self.host_pids or finding.process not in (None, *self.tree.names):
+            return OTHER, "its process is not one of the server's"
+        if finding.pci in self.used_gpus and self.gpu_users[finding.pci] <= self.tree.ids:
+            return OURS, "the server alone uses its GPU"
+        return UNCLEAR, "its process may be the server's, but host pids are hidden here"
+
+    def _by_gpu(self, finding: KernelFinding, whole_gpu: bool) -> tuple[str, str]:
+        used = self.used_gpus
+        if finding.pci in used:
+            if whole_gpu or self.gpu_users[finding.pci] <= self.tree.ids:
+                return OURS, "the server uses its GPU"
+            return UNCLEAR, "the server shares its GPU with other processes"
+        if used and finding.kind != "sxid" and finding.pci:
+            return OTHER, "the server does not use its GPU"
+        if self.foreign_log and not self.gpu_users:
+            return OURS, "it is in the kernel log of the server's host, and --gpus excludes nothing"
+        return UNCLEAR, "nothing shows which GPUs the server uses; name them with --gpus"

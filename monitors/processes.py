@@ -1,0 +1,145 @@
+"""The server's process tree: who is in it, what it uses, and who leaves."""
+
+import asyncio
+import contextlib
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+from monitors.types import Event, Sample, Sink, UnavailableError
+
+# These hold a port for a server that runs elsewhere.
+FORWARDERS = re.compile(r"docker|rootless|slirp|pasta|ssh|kubectl|socat|nginx|envoy|haproxy|caddy")
+ANONYMOUS_MEMORY = re.compile(r"^(?:RssAnon|VmSwap):\s+(\d+)", re.M)
+MAX_REMEMBERED = 100_000
+
+
+def _alive(process: psutil.Process) -> bool:
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.Error:
+        return False
+
+
+def listener(port: int) -> psutil.Process | None:
+    """The oldest visible process that listens on a local port."""
+    with contextlib.suppress(psutil.Error, ValueError):
+        sockets = [s for s in psutil.net_connections("tcp") if s.status == psutil.CONN_LISTEN]
+        owners = [
+            psutil.Process(s.pid) for s in sockets if s.pid and s.laddr and s.laddr[1] == port
+        ]
+        return min(owners, key=psutil.Process.create_time)
+    return None
+
+
+class ProcessTree:
+    """Members stay members when their parent dies, so orphans are still known."""
+
+    def __init__(self) -> None:
+        self.members: dict[psutil.Process, str] = {}
+        self.ids: set[int] = set()  # Of processes and threads, past ones too: logs come late.
+        self.names: set[str] = set()  # As the kernel cuts them.
+        self.is_server = False  # False where the tree is only a client, such as `docker run`.
+        self.departed: list[tuple[psutil.Process, str]] = []
+
+    def add(self, process: psutil.Process) -> None:
+        self.members.setdefault(process, "")
+        self.refresh()
+
+    def refresh(self) -> None:
+        for process in [process for process in self.members if not _alive(process)]:
+            self.departed.append((process, self.members.pop(process)))
+        found: set[psutil.Process] = set()
+        for process in list(self.members):
+            if process not in found:
+                with contextlib.suppress(psutil.Error):
+                    found.update(filter(_alive, process.children(recursive=True)))
+        if len(self.ids) > MAX_REMEMBERED:
+            self.ids.clear()
+        for process in [*self.members, *found]:
+            self.ids.add(process.pid)
+            with contextlib.suppress(psutil.Error, OSError):
+                self.members[process] = process.name()
+                self.names.add(self.members[process][:15])
+                for thread in Path(f"/proc/{process.pid}/task").iterdir():
+                    if int(thread.name) not in self.ids:
+                        self.ids.add(int(thread.name))
+                        self.names.add((thread / "comm").read_text(errors="replace").strip())
+
+    def note_listener(self, port: int) -> psutil.Process | None:
+        """Learn whether the process behind a local port is the server itself."""
+        process = listener(port)
+        with contextlib.suppress(psutil.Error):
+            if process and process.pid != os.getpid() and not FORWARDERS.search(process.name()):
+                self.is_server = True
+                return process
+        return None
+
+
+def _memory_mib(process: psutil.Process) -> float:
+    """Swapped pages count: a leak that is swapped out leaves RSS flat."""
+    try:
+        status = Path(f"/proc/{process.pid}/status").read_text(errors="replace")
+    except OSError:
+        return process.memory_info().rss / 2**20
+    return sum(map(int, ANONYMOUS_MEMORY.findall(status))) / 1024
+
+
+class Processes:
+    name = "processes"
+
+    def __init__(self, sink: Sink, tree: ProcessTree, port: int | None, launched: bool) -> None:
+        self._sink, self._tree, self._port, self._launched = sink, tree, port, launched
+        self._root: psutil.Process | None = None  # Only of a server that we did not start.
+
+    async def open(self) -> str:
+        if self._port is None:
+            raise UnavailableError("the server is not known to be on this machine")
+        found = self._tree.note_listener(self._port)
+        if found and not self._launched:
+            self._adopt(found)
+        if found is None:
+            raise UnavailableError(
+                f"port {self._port} belongs to a container, a tunnel or another user"
+            )
+        self._tree.refresh()
+        self._tree.departed.clear()  # Helpers come and go while a server boots.
+        return f"pid {found.pid} and its children"
+
+    async def run(self) -> None:
+        while True:
+            self.poll()
+            await asyncio.sleep(1)
+
+    def poll(self) -> None:
+        self._tree.refresh()
+        while self._tree.departed:
+            process, name = self._tree.departed.pop(0)
+            if process == self._root:
+                self._root = None
+                self._sink(Event("process", "exit", f"The server (pid {process.pid}) is gone."))
+            else:
+                self._sink(Event("process", "left", f"Process {name} (pid {process.pid}) ended."))
+        if not self._launched and self._root is None and self._port is not None:
+            self._adopt(self._tree.note_listener(self._port))
+        if readings := list(self._readings()):
+            memory, cpu, stopped = map(sum, zip(*readings, strict=True))
+            values = {"memory_mib": round(memory, 1), "cpu_percent": cpu, "stopped": stopped}
+            self._sink(Sample("process", values | {"count": len(readings)}))
+
+    def close(self) -> None:
+        """Holds nothing."""
+
+    def _adopt(self, root: psutil.Process | None) -> None:
+        self._root = root
+        if root is not None:
+            self._tree.add(root)
+
+    def _readings(self) -> Iterator[tuple[float, float, float]]:
+        for process in list(self._tree.members):
+            with contextlib.suppress(psutil.Error):
+                stopped = process.status() == psutil.STATUS_STOPPED
+                yield _memory_mib(process), process.cpu_percent(), stopped

@@ -1,0 +1,29 @@
+"""Faults in a saved log, kernel or engine or both, read as a stream."""
+
+import gzip
+from collections.abc import Iterator
+from io import BufferedReader
+
+from monitors.fatal_lines import Fatal, FatalReader
+from monitors.kernel_lines import KernelFinding, KernelReader
+from monitors.lines import LineSplitter, plain
+
+
+def _lines(file: BufferedReader) -> Iterator[str]:
+    stream = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
+    splitter = LineSplitter()
+    while data := stream.read1(1 << 20):
+        yield from splitter.feed(data)
+    yield from splitter.flush()
+
+
+def scan(file: BufferedReader) -> Iterator[KernelFinding | Fatal]:
+    """An engine's fatal error comes out when its last line has passed."""
+    kernel, engine = KernelReader(), FatalReader()
+    for number, line in enumerate(map(plain, _lines(file)), 1):
+        found = kernel.feed(number, line)
+        yield from found
+        if not any(finding.line == number for finding in found):
+            yield from engine.feed(number, line)
+    yield from kernel.flush()
+    yield from engine.flush()

@@ -1,0 +1,249 @@
+"""Where live lines come from: a pipe, a growing file, or a command."""
+
+import asyncio
+import contextlib
+import os
+import signal
+import stat
+import subprocess
+import time
+from collections import deque
+from collections.abc import Callable
+from pathlib import Path
+from typing import IO, Protocol
+
+from monitors.lines import LineSplitter
+from monitors.types import UnavailableError
+
+OnLine = Callable[[str], None]
+READ_BYTES = 1 << 16
+HISTORY_BYTES = 8 << 20
+HISTORY_LINES = 50_000
+
+
+class Source(Protocol):
+    async def open(self, on_history: OnLine) -> str:
+        """Pass over what is already there, and say what is being followed."""
+
+    async def follow(self, on_line: OnLine) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class PipeReader:
+    """Drains a child's output from the event loop, so that the child never blocks on it."""
+
+    def __init__(self, pipe: IO[bytes], on_line: OnLine) -> None:
+        self._pipe, self._on_line, self._splitter = pipe, on_line, LineSplitter()
+        self._loop = asyncio.get_running_loop()
+        os.set_blocking(pipe.fileno(), False)
+        self._loop.add_reader(pipe.fileno(), self._read)
+
+    def drain(self) -> None:
+        for _ in range(64):
+            if self._pipe.closed or not self._read():
+                return
+
+    def close(self) -> None:
+        if not self._pipe.closed:
+            self._loop.remove_reader(self._pipe.fileno())
+            self._pipe.close()
+            for line in self._splitter.flush():
+                self._on_line(line)
+
+    def _read(self) -> bool:
+        try:
+            data = os.read(self._pipe.fileno(), READ_BYTES)
+        except BlockingIOError:
+            return False
+        if not data:
+            self.close()
+        for line in self._splitter.feed(data):
+            self._on_line(line)
+        return bool(data)
+
+
+class FileSource:
+    """Follows a file by name, through rotation and truncation. It need not exist yet."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._splitter = path, LineSplitter()
+        self._file: IO[bytes] | None = None
+
+    async def open(self, on_history: OnLine) -> str:
+        if not self._reopen() or self._file is None:
+            return f"{self._path}, which does not exist yet"
+        size = os.fstat(self._file.fileno()).st_size
+        # The flags are at the top, or after the last restart: read both ends of a long file.
+        for start in (0, max(HISTORY_BYTES, size - HISTORY_BYTES)):
+            self._file.seek(min(start, size))
+            for line in self._splitter.feed(
+                self._file.read(min(HISTORY_BYTES, max(0, size - start)))
+            ):
+                on_history(line)
+        return str(self._path)
+
+    async def follow(self, on_line: OnLine) -> None:
+        while True:
+            data = self._file.read(READ_BYTES) if self._file else b""
+            for line in self._splitter.feed(data) if data else ():
+                on_line(line)
+            await asyncio.sleep(0 if data or self._reopen() else 0.1)
+
+    def close(self) -> None:
+        if self._file:
+            self._file.close()
+
+    def _reopen(self) -> bool:
+        """Start over if the name now means another file, or the file has shrunk."""
+        try:
+            now = self._path.stat()
+            if not stat.S_ISREG(now.st_mode):
+                raise UnavailableError(f"{self._path} is not a regular file; use a command instead")
+            if self._file is not None:
+                same = os.path.samestat(now, os.fstat(self._file.fileno()))
+                if same and now.st_size >= self._file.tell():
+                    return False
+            opened = self._path.open("rb")
+        except FileNotFoundError:
+            return False
+        except OSError as error:
+            raise UnavailableError(f"cannot read {self._path}: {error.strerror}") from error
+        self.close()
+        self._file, self._splitter = opened, LineSplitter()
+        return True
+
+
+class CommandSource:
+    """Follows a shell command, whether it streams (`docker logs -f`) or prints and ends (`dmesg`).
+
+    Both kinds begin by printing history. So a run's opening burst is held back: the first run's
+    is history, and a later run's counts from where the last run left off.
+    """
+
+    QUIET, FIRST_OUTPUT, LONGEST_BURST, AGAIN_AFTER = 0.3, 1.5, 10.0, 1.0
+    MAX_FAILURES = 600
+
+    def __init__(self, command: str, may_fail_at_first: bool = False) -> None:
+        self._command, self._patient = command, may_fail_at_first
+        self._process: subprocess.Popen[bytes] | None = None
+        self._reader: PipeReader | None = None
+        self._lines: deque[str] = deque(maxlen=HISTORY_LINES)
+        self._seen: deque[str] = deque(maxlen=HISTORY_LINES)
+
+    async def open(self, on_history: OnLine) -> str:
+        lines = await self._start()
+        if self._failed:
+            if not self._patient:
+                raise UnavailableError(self._failure(lines))
+            lines = []
+        self._pass_on(lines, on_history)
+        return f"`{self._command}`"
+
+    async def follow(self, on_line: OnLine) -> None:
+        failures = 0
+        while True:
+            assert self._process and self._reader
+            while self._process.poll() is None:
+                self._pass_on(self._take(), on_line)
+                await asyncio.sleep(0.05)
+            self._reader.drain()
+            self._pass_on(self._take(), on_line)
+            await asyncio.sleep(self.AGAIN_AFTER)
+            lines = await self._start()
+            failures = failures + 1 if self._failed else 0
+            if failures >= self.MAX_FAILURES:
+                raise UnavailableError(self._failure(lines))
+            if not failures:
+                self._pass_on(unseen(list(self._seen), lines), on_line)
+
+    def close(self) -> None:
+        if self._process and self._reader:
+            if self._process.poll() is None:
+                with contextlib.suppress(ProcessLookupError, PermissionError):
+                    os.killpg(self._process.pid, signal.SIGKILL)
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    self._process.wait(2)
+            self._reader.close()
+
+    @property
+    def _failed(self) -> bool:
+        return bool(self._process and self._process.returncode)
+
+    def _failure(self, lines: list[str]) -> str:
+        assert self._process
+        said = f": {lines[-1]}" if lines else ""
+        return f"`{self._command}` ended with status {self._process.returncode}{said}"
+
+    def _take(self) -> list[str]:
+        lines = list(self._lines)
+        self._lines.clear()
+        return lines
+
+    def _pass_on(self, lines: list[str], on_line: OnLine) -> None:
+        self._seen.extend(lines)
+        for line in lines:
+            on_line(line)
+
+    async def _start(self) -> list[str]:
+        self.close()
+        started = time.monotonic()
+        quiet_at = started + self.FIRST_OUTPUT
+
+        def hold(line: str) -> None:
+            nonlocal quiet_at
+            quiet_at = min(time.monotonic() + self.QUIET, started + self.LONGEST_BURST)
+            self._lines.append(line)
+
+        process = self._process = spawn(self._command)
+        assert process.stdout
+        self._reader = PipeReader(process.stdout, hold)
+        while process.poll() is None and time.monotonic() < quiet_at:
+            await asyncio.sleep(0.02)
+        self._reader.drain()
+        return self._take()
+
+
+def unseen(seen: list[str], lines: list[str]) -> list[str]:
+    """What `lines` holds after the longest stretch with which `seen` ends."""
+    longest, end = 0, 0
+    for at in range(len(lines), 0, -1):
+        size = 0
+        while size < min(at, len(seen)) and lines[at - 1 - size] == seen[-1 - size]:
+            size += 1
+        if size and size >= longest:
+            longest, end = size, at
+        if longest >= at:
+            break
+    return lines[end:]
+
+
+def spawn(command: str | list[str], env: dict[str, str] | None = None) -> subprocess.Popen[bytes]:
+    """In a session of its own, so that the terminal's Ctrl-C reaches only us."""
+    return subprocess.Popen(
+        command,
+        shell=isinstance(command, str),
+        env=env,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        start_new_session=True,
+    )
+
+
+async def run_briefly(command: str | list[str], timeout: float) -> tuple[int | None, list[str]]:
+    """A command's exit status and last lines. The status is None if it had to be killed."""
+    process, lines = spawn(command), deque[str](maxlen=400)
+    assert process.stdout
+    reader, deadline = PipeReader(process.stdout, lines.append), time.monotonic() + timeout
+    try:
+        while process.poll() is None and time.monotonic() < deadline:
+            await asyncio.sleep(0.02)
+        status = process.returncode
+    finally:
+        if process.poll() is None:
+            os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+        reader.drain()
+        reader.close()
+    return status, list(lines)

@@ -1,0 +1,41 @@
+"""Events and readings, stamped on receipt with the monotonic clock."""
+
+import time
+from typing import Any, Protocol
+
+from msgspec import Struct, field
+
+
+class Event(Struct):
+    source: str
+    kind: str
+    text: str
+    data: dict[str, Any] = {}
+    t: float = field(default_factory=time.monotonic)
+
+
+class Sample(Struct):
+    source: str
+    values: dict[str, float]
+    device: str = ""  # The PCI address, for a GPU's reading.
+    t: float = field(default_factory=time.monotonic)
+
+
+class Sink(Protocol):
+    def __call__(self, item: Event | Sample, /) -> None: ...
+
+
+class UnavailableError(Exception):
+    """A monitor cannot run here. The message says why."""
+
+
+class Monitor(Protocol):
+    name: str
+
+    async def open(self) -> str:
+        """Start listening, and say to what. Nothing that happened earlier is reported."""
+
+    async def run(self) -> None:
+        """Report until cancelled."""
+
+    def close(self) -> None: ...

@@ -1,0 +1,131 @@
+"""The options of the commands that drive or watch a server: grouped in `--help`, and in TOML."""
+
+import difflib
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+import click
+
+from repro.cli import values
+
+TARGET, CONTAINERS = "Target (default: the embedded engine)", "Containers and other hosts"
+TRAFFIC, BUDGET = "Traffic", "Budget (default: one pass of the workloads)"
+
+
+class Grouped(click.Option):
+    def __init__(self, group: str, flag: str, text: str, **settings: Any) -> None:
+        super().__init__([flag], help=text, **settings)
+        self.group = group
+
+
+# fmt: off
+OPTIONS = [
+    Grouped(TARGET, "--defect", "Plant this defect in the embedded engine. May be repeated.",
+            multiple=True, metavar="NAME"),
+    Grouped(TARGET, "--launch", "Start the server with this shell command, and stop it at the end. "
+            "{port} is a free port; flags after `--` replace {flags} or are appended.",
+            metavar="COMMAND"),
+    Grouped(TARGET, "--url", "The server's address. Without --launch it is never stopped.",
+            type=values.URL),
+    Grouped(TARGET, "--api-key", "Sent as a bearer token, and never recorded.",
+            envvar="REPRO_API_KEY", show_envvar=True, metavar="KEY"),
+    Grouped(TARGET, "--header", "An extra 'Name: value' header. May be repeated.",
+            type=values.HEADER, multiple=True),
+    Grouped(TARGET, "--ready-timeout", "How long the server may take to load.  [default: 30m]",
+            type=values.DURATION),
+    Grouped(CONTAINERS, "--stop", "Stops what --launch started, such as 'docker compose down'.",
+            metavar="COMMAND"),
+    Grouped(CONTAINERS, "--log", "The server's log file.", type=click.Path(dir_okay=False)),
+    Grouped(CONTAINERS, "--log-cmd", "Prints the server's log, such as 'docker logs -f vllm'.",
+            metavar="COMMAND"),
+    Grouped(CONTAINERS, "--kernel-log-cmd", "Prints the kernel log of the server's host, such as "
+            "'ssh HOST dmesg -w'.", metavar="COMMAND"),
+    Grouped(CONTAINERS, "--gpus", "The server's GPUs, whose Xids are its own: indices, UUIDs or "
+            "PCI addresses.", type=values.NAMES),
+    Grouped(TRAFFIC, "--workload", "agent, grow, or both with a comma.  [default: all]",
+            type=values.WORKLOAD_NAMES),
+    Grouped(TRAFFIC, "--concurrency", "Conversations at once.  [default: 8; 4 if gentle or slow]",
+            type=click.IntRange(1, 10_000), metavar="N"),
+    Grouped(TRAFFIC, "--seed", "The same seed plans the same traffic.  [default: random]",
+            type=click.IntRange(0, 2**63 - 1), metavar="N"),
+    Grouped(TRAFFIC, "--served-model", "The model to ask for.  [default: the first listed]",
+            metavar="NAME"),
+    Grouped(TRAFFIC, "--max-tokens", "The longest reply to ask for.", type=values.COUNT),
+    Grouped(TRAFFIC, "--max-context", "Grow conversations no further than this.",
+            type=values.COUNT),
+    Grouped(TRAFFIC, "--extra-body", "Fields to add to every request.", type=values.JSON_OBJECT),
+    Grouped(TRAFFIC, "--hang-after", "Silence that makes a hang, beyond what the open prompts "
+            "need to prefill.  [default: 30s; in watch, 5m]", type=values.DURATION),
+    Grouped(TRAFFIC, "--stress", "Send full traffic to a --url server, and not the gentle kind.",
+            is_flag=True),
+    Grouped(BUDGET, "--duration", "End this long after readiness, such as 90s or 8h.",
+            type=values.DURATION),
+    Grouped(BUDGET, "--tokens", "End after this many generated tokens, such as 200k.",
+            type=values.COUNT),
+    Grouped(BUDGET, "--out", "A new or empty folder for the run.  [default: under runs/]",
+            type=click.Path(file_okay=False)),
+]
+# fmt: on
+
+
+def _load_config(context: click.Context, _: click.Parameter, path: Path | None) -> None:
+    """Keys are option names. Tables only group them, so one file serves several commands."""
+    import tomllib
+
+    if path is None:
+        return
+    try:
+        document = tomllib.loads(path.read_text("utf-8-sig"))
+    except (OSError, ValueError) as error:
+        raise click.BadParameter(f"{path}: {error}") from error
+    known = [*(str(option.name) for option in OPTIONS), "flags"]
+    repeatable = [*(option.name for option in OPTIONS if option.multiple), "flags"]
+    pairs, context.default_map = list(document.items()), {}
+    for key, value in pairs:
+        name = key.replace("-", "_")
+        if name in repeatable:
+            context.default_map[name] = _listed(name, value)
+        elif name in known:
+            context.default_map[name] = value
+        elif isinstance(value, dict):
+            pairs += value.items()
+        else:
+            close = difflib.get_close_matches(name, known, 1)
+            hint = f" Did you mean `{close[0].replace('_', '-')}`?" if close else ""
+            raise click.BadParameter(f"{path}: there is no option `{key}`.{hint}")
+
+
+def _listed(name: str, value: object) -> list[str]:
+    import shlex
+
+    if isinstance(value, dict):
+        return [f"{key}: {item}" for key, item in value.items()]
+    if isinstance(value, list):
+        return [str(item) for item in value]
+    return shlex.split(str(value)) if name == "flags" else [str(value)]
+
+
+CONFIG = click.Option(
+    ["--config"],
+    type=click.Path(dir_okay=False, path_type=Path),
+    callback=_load_config,
+    is_eager=True,
+    expose_value=False,
+    help="A TOML file of these options. The command line wins.",
+)
+
+
+def shared(names: Collection[str] | None = None) -> list[click.Parameter]:
+    return [*(option for option in OPTIONS if names is None or option.name in names), CONFIG]
+
+
+class GroupedCommand(click.Command):
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        sections: dict[str, list[tuple[str, str]]] = {}
+        for parameter in self.get_params(ctx):
+            if isinstance(parameter, click.Option) and (row := parameter.get_help_record(ctx)):
+                sections.setdefault(getattr(parameter, "group", "Other"), []).append(row)
+        for title, rows in sections.items():
+            with formatter.section(title):
+                formatter.write_dl(rows)

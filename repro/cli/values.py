@@ -1,0 +1,82 @@
+"""Option values as people type them: `1h30m`, `200k`, `localhost:8000/v1`."""
+
+import json
+import re
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+_NUMBER = r"\d+(?:\.\d+)?|\.\d+"
+_SECONDS = {"ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
+_PART = re.compile(rf"({_NUMBER}) *({'|'.join(sorted(_SECONDS, key=len, reverse=True))}) *")
+
+
+class Parsed(click.ParamType):  # type: ignore[type-arg]
+    """A type from a function that raises ValueError with the way out."""
+
+    def __init__(self, name: str, parse: Callable[[str], object]) -> None:
+        self.name, self._parse = name, parse
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        if isinstance(value, dict):  # A table in a config file.
+            value = json.dumps(value, default=str)
+        elif isinstance(value, list | tuple):
+            value = ",".join(map(str, value))
+        try:
+            return self._parse(str(value).strip())
+        except ValueError as error:
+            shown = "" if self.name == "header" else f"{value!r}: "  # A header may hold a key.
+            self.fail(f"{shown}{error}.", param, ctx)
+
+
+def _duration(text: str) -> float:
+    text = f"{text}s" if re.fullmatch(_NUMBER, text) else text.lower()
+    seconds = sum(float(number) * _SECONDS[unit] for number, unit in _PART.findall(text))
+    if _PART.sub("", text) or seconds <= 0:
+        raise ValueError("give a time above zero, such as 90s, 10m or 1h30m")
+    return seconds
+
+
+def _count(text: str) -> int:
+    bare = re.sub(r"[,_](?=\d{3}(?!\d))", "", text.lower())
+    match = re.fullmatch(rf"({_NUMBER}) *([km]?)", bare)
+    count = round(float(match[1]) * {"": 1, "k": 1e3, "m": 1e6}[match[2]], 6) if match else 0
+    if count < 1 or count != int(count):
+        raise ValueError("give a whole number above zero, such as 5000, 200k or 1.5m")
+    return int(count)
+
+
+def _url(text: str) -> str:
+    from workloads.client import base_url
+
+    return base_url(text)
+
+
+def _header(text: str) -> tuple[str, str]:
+    if not (match := re.fullmatch(r"([\w!#$%&'*+.^`|~-]+) *: *([ -~]*)", text, re.A)):
+        raise ValueError("write it as 'Name: value', in ASCII")
+    return match[1], match[2]
+
+
+def _json_object(text: str) -> dict[str, Any]:
+    if not isinstance(value := json.loads(text), dict):
+        raise ValueError("give a JSON object, such as '{\"top_k\": 20}'")
+    return value
+
+
+def _names(text: str) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(filter(None, (name.strip() for name in text.split(",")))))
+
+
+def _workloads(text: str) -> tuple[str, ...]:
+    from workloads.catalogue import WORKLOADS
+
+    if not _names(text) or not set(_names(text)) <= set(WORKLOADS):
+        raise ValueError(f"choose from {', '.join(WORKLOADS)}")
+    return _names(text)
+
+
+DURATION, COUNT, URL = Parsed("time", _duration), Parsed("count", _count), Parsed("url", _url)
+HEADER, JSON_OBJECT = Parsed("header", _header), Parsed("json", _json_object)
+NAMES, WORKLOAD_NAMES = Parsed("list", _names), Parsed("names", _workloads)

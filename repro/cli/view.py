@@ -1,0 +1,120 @@
+"""The live view: a status that updates in place on a terminal, and plain lines anywhere else."""
+
+import contextlib
+import time
+from collections.abc import Iterator
+
+from rich.console import Console
+from rich.live import Live
+from rich.text import Text
+
+from analysis import wording
+from analysis.evidence import TELLING
+from analysis.record import Ended, Item
+from monitors.types import Event, Sample
+from repro.harness.run import Run
+
+PLAIN_EVERY = 10.0
+LOADING_EVERY = 30.0
+
+
+def _one_line(text: str) -> str:
+    return " ".join(wording.printable(text).split())[:400]
+
+
+class View:
+    def __init__(self) -> None:
+        self._console = Console(highlight=False, soft_wrap=True)
+        self._began = self._printed = time.monotonic()
+        self._stage = "starting"
+        self._latest: dict[str, dict[str, float]] = {}
+        self._before: Sample | None = None
+        self._rate = 0.0
+        self._longest = 0
+
+    @contextlib.contextmanager
+    def showing(self, run: Run) -> Iterator[None]:
+        seed = "" if run.info.seed is None else f", seed {run.info.seed}"
+        self._print(f"Recording to {run.folder}{seed}.")
+        if not self._console.is_terminal:
+            yield
+            return
+        live = Live(get_renderable=self._status, console=self._console, transient=True)
+        with contextlib.suppress(OSError), live:
+            yield
+
+    def feed(self, item: Item) -> None:
+        if isinstance(item, Ended):
+            reply = item.reply
+            self._longest = max(self._longest, (reply.prompt_tokens or 0) + reply.generated)
+        elif isinstance(item, Sample):
+            self._take(item)
+        elif isinstance(item, Event):
+            self._tell(item)
+
+    def _take(self, sample: Sample) -> None:
+        self._latest[sample.source] = sample.values
+        if sample.source == "traffic":
+            if self._before and sample.t > self._before.t + 0.5:
+                gained = sample.values["generated"] - self._before.values["generated"]
+                self._rate = gained / (sample.t - self._before.t)
+            self._before = sample
+        every = PLAIN_EVERY if "traffic" in self._latest else LOADING_EVERY
+        if not self._console.is_terminal and sample.t > self._printed + every:
+            self._printed = sample.t
+            self._print(self._figures())
+
+    def _tell(self, event: Event) -> None:
+        stages = {"launch": "loading", "ready": "ready", "stopping": "stopping"}
+        self._stage = event.data.get("workload") or stages.get(event.kind, self._stage)
+        if event.kind == "monitor" and not event.data["working"]:
+            self._print(f"No {event.data['name']} monitor: {event.text}")
+        elif event.kind == "profile" and event.data["prefill_rate"]:
+            self._print(_describe(event))
+        elif event.kind in ("launch", "ready", "phase"):
+            self._print(event.text)
+        elif event.kind in TELLING and (self._stage != "stopping" or event.kind == "leftover"):
+            self._print(f"{event.source}: {event.text}", "yellow")
+
+    def _figures(self) -> str:
+        parts = [self._stage]
+        if traffic := self._latest.get("traffic"):
+            parts += [
+                f"{traffic['generated']:,.0f} tokens ({self._rate:,.0f}/s)",
+                f"{traffic['completed']:,.0f} requests done",
+                f"{traffic['in_flight']:.0f} in flight",
+                f"context {self._longest:,}",
+            ]
+            if traffic["silence"] > 3:
+                parts.append(f"silent for {traffic['silence']:.0f} s")
+        elif "running" in (metrics := self._latest.get("metrics", {})):
+            parts.append(f"{metrics['running']:.0f} requests running")
+        if "utilisation" in (gpu := self._latest.get("gpu", {})):
+            parts.append(f"GPU {gpu['utilisation']:.0f}%")
+        return " | ".join(parts)
+
+    def _status(self) -> Text:
+        return Text(f"{self._clock()} {self._figures()}", "bold")
+
+    def _clock(self) -> str:
+        return f"[{time.monotonic() - self._began:6.1f}s]"
+
+    def _print(self, text: str, style: str = "") -> None:
+        line = f"{self._clock()} {_one_line(text)}"
+        with contextlib.suppress(OSError):  # A closed pipe must not end the run.
+            if self._console.is_terminal:
+                self._console.print(Text(line, style))
+            else:
+                print(line, flush=True)
+
+
+def _describe(event: Event) -> str:
+    profile = event.data
+    features = ", ".join(
+        f"{wording.label(name)} {wording.setting(profile[name])}"
+        for name in ("context_limit", "tools", "logprobs", "reasons_first")
+    )
+    return (
+        f"{profile['model']} ({profile['dialect']} dialect): {features}; "
+        f"{profile['prefill_rate']:,.0f} prompt and {profile['decode_rate']:,.0f} output tokens/s"
+    )

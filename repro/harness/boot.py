@@ -1,0 +1,139 @@
+"""From nothing to a server that answers, and back to nothing."""
+
+import contextlib
+import time
+
+from monitors.types import Event, UnavailableError
+from repro.harness.observers import Observers
+from repro.harness.options import SetupError
+from repro.harness.run import Run
+from repro.harness.server import Server, describe_exit, port_of
+from workloads.client import DEAD, Client
+
+LOADING_SECONDS = 1800.0
+ABSENT_SECONDS = 10.0  # For a server that someone else starts, and that has not answered once.
+RELEASE_SECONDS = 30.0
+MEMORY_SLACK_MIB = 512
+LAST_WORDS = 12
+
+
+class Boot:
+    def __init__(self, run: Run, client: Client, observers: Observers) -> None:
+        self._run, self._client, self._observers = run, client, observers
+        self._server: Server | None = None
+        self._detached = False  # The command ended well and left the server running.
+        self._memory_before: dict[str, float] = {}
+
+    async def start(self) -> None:
+        run, observers = self._run, self._observers
+        if not run.options.attached:
+            if not await self._goes_silent(3):
+                raise SetupError(
+                    f"Something already answers at {self._client.url}, so a launched server could "
+                    "not be told from it. Stop it, or attach to it with --url alone."
+                )
+            self._memory_before = await self._gpu_memory()
+            if run.options.log:  # First, so that the boot's own lines count as new.
+                await observers.watch_logs()
+            port, log = port_of(self._client.url), observers.new_log()
+            self._server = Server(run.options, port, observers.tree, log.live)
+            run.say("launch", f"Started the server for {self._client.url}.")
+        if run.options.attached or not run.options.log:
+            await observers.watch_logs()
+
+    async def wait_until_ready(self) -> bool:
+        """False if interrupted."""
+        run, started, answered = self._run, time.monotonic(), False
+        while not run.must_end:
+            status, said = await self._client.get("/v1/models")
+            answered |= status > 0
+            if 0 < status < 500 and (await self._client.get("/health", 25))[0] not in (
+                DEAD,
+                502,
+                503,
+            ):
+                return True
+            self._raise_if_dead()
+            absent = run.options.attached and not answered
+            patience = run.options.ready_timeout or (ABSENT_SECONDS if absent else LOADING_SECONDS)
+            if time.monotonic() - started > patience:
+                last = f"HTTP {status}" if status > 0 else said
+                raise SetupError(
+                    f"{self._client.url} was not ready after {patience:g} s ({last}). "
+                    f"Check the address, or raise --ready-timeout.{self._last_words()}"
+                )
+            await run.wait(min(1, 0.05 + (time.monotonic() - started) / 30), self._died)
+        return False
+
+    async def report_exit(self) -> None:
+        """Runs beside the traffic."""
+        if self._server is None:
+            return
+        self._server.gather()
+        if await self._run.wait(float("inf"), self._died):
+            words, how = describe_exit(self._server.poll() or 0)
+            self._run.add(Event("process", "exit", f"The server {words}.", {"how": how}))
+
+    async def stop(self) -> None:
+        if self._server is None:
+            return
+        run = self._run
+        problems = await self._server.stop(hurried=lambda: run.interruptions > 1)
+        if not await self._goes_silent(RELEASE_SECONDS if run.options.stop else 1):
+            problems.append(f"{self._client.url} still answers. Does it need a --stop command?")
+        elif not await self._memory_returns():
+            problems.append("The GPU memory that the server took has not been freed.")
+        for problem in problems:
+            run.say("leftover", problem)
+
+    def _died(self) -> bool:
+        if self._server is None or self._detached or (status := self._server.poll()) is None:
+            return False
+        # `docker compose up -d` and `server &` end at once, and well. The port tells from here on.
+        booting = "ready" not in self._run.latest
+        if status == 0 and (self._run.options.stop or (booting and self._server.gather())):
+            self._detached = True
+        return not self._detached
+
+    def _raise_if_dead(self) -> None:
+        if self._server is None:
+            return
+        if self._died():
+            words = describe_exit(self._server.poll() or 0)[0]
+            hint = " If the command detaches, add --stop." if self._server.poll() == 0 else ""
+            raise SetupError(f"The server {words} before it was ready.{hint}{self._last_words()}")
+        if self._detached:
+            gone = not self._run.options.stop and not self._server.gather()
+            if gone or any(log.saw_death for log in self._observers.logs):
+                raise SetupError(f"The server died before it was ready.{self._last_words()}")
+
+    def _last_words(self) -> str:
+        lines = [line for log in self._observers.logs for line in list(log.tail)[-LAST_WORDS:]]
+        return "".join(f"\n  {line}" for line in lines if line)
+
+    async def _goes_silent(self, seconds: float) -> bool:
+        deadline = time.monotonic() + seconds
+        while (status := (await self._client.get("/v1/models", 2))[0]) > 0 and status != 502:
+            if time.monotonic() > deadline or self._run.must_end:
+                return False
+            await self._run.wait(0.2)
+        return True
+
+    async def _gpu_memory(self) -> dict[str, float]:
+        with contextlib.suppress(UnavailableError):
+            if self._observers.nvml.gpus and not self._run.info.remote:
+                return await self._observers.nvml.memory_in_use()
+        return {}
+
+    async def _memory_returns(self) -> bool:
+        """A container's memory comes back some time after its port has closed."""
+        gpus = self._observers.ownership.named_gpus or ()
+        deadline = time.monotonic() + RELEASE_SECONDS
+        while self._run.options.stop and not self._run.must_end:
+            now = await self._gpu_memory()
+            if all(now.get(g, 0) <= self._memory_before.get(g, 0) + MEMORY_SLACK_MIB for g in gpus):
+                break
+            if time.monotonic() > deadline:
+                return False
+            await self._run.wait(0.5)
+        return True

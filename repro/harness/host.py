@@ -1,0 +1,29 @@
+"""This machine: what it is, and whether an address is its own."""
+
+import os
+import platform
+import socket
+from typing import Any
+from urllib.parse import urlsplit
+
+import psutil
+
+
+def hardware() -> dict[str, Any]:
+    return {
+        "host": socket.gethostname(),
+        "system": f"{platform.system()} {platform.release()} {platform.machine()}",
+        "cores": os.cpu_count(),
+        "memory_gib": round(psutil.virtual_memory().total / 2**30),
+        "python": platform.python_version(),
+    }
+
+
+def is_local(url: str) -> bool:
+    try:
+        found = socket.getaddrinfo(urlsplit(url).hostname, None)
+    except (OSError, UnicodeError):
+        return False
+    own = {"0.0.0.0", "::", "::1"}
+    own |= {entry.address for entries in psutil.net_if_addrs().values() for entry in entries}
+    return any(str(address[0]).startswith("127.") or address[0] in own for *_, address in found)

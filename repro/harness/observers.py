@@ -1,0 +1,127 @@
+"""The monitors that suit a target, and the evidence that is taken before a server is stopped."""
+
+import asyncio
+import shutil
+import sys
+from pathlib import Path
+
+from monitors import settings
+from monitors.endpoint import Endpoint
+from monitors.engine_log import EngineLog, LogReader
+from monitors.group import MonitorGroup
+from monitors.kernel import KernelLog
+from monitors.metrics import Metrics
+from monitors.nvml import Nvml, resolve_gpus
+from monitors.ownership import Ownership
+from monitors.processes import Processes, ProcessTree
+from monitors.sources import CommandSource, FileSource, Source, run_briefly
+from repro.harness.options import SetupError
+from repro.harness.run import Run
+from repro.harness.server import port_of
+from workloads.client import Client
+from workloads.dialects import DIALECTS
+
+ENGINE_LOG = "engine log"
+MAX_DUMPS = 8
+
+
+def find_py_spy() -> str | None:
+    return shutil.which("py-spy") or shutil.which("py-spy", path=Path(sys.executable).parent)
+
+
+class Observers:
+    def __init__(self, run: Run, client: Client | None, launched: bool) -> None:
+        self._run, self._client, self._launched = run, client, launched
+        options = run.options
+        self.tree = ProcessTree()
+        self.ownership = Ownership(self.tree, run.info.remote, bool(options.kernel_log_cmd))
+        self.nvml = Nvml(run.add, self.ownership)
+        self.logs: list[LogReader] = []
+        self._group = MonitorGroup(run.add)
+        self._polled: list[Endpoint | Metrics] = []
+        self._processes: Processes | None = None
+        self._excerpted: dict[LogReader, int] = {}
+
+    def new_log(self) -> LogReader:
+        """Another's server may log its users' prompts, so of that only fault excerpts are kept."""
+        self.logs.append(
+            LogReader(self._run.add, self._run.recorder.log if self._launched else None)
+        )
+        return self.logs[-1]
+
+    async def watch_machine(self) -> None:
+        run, options = self._run, self._run.options
+        await self._group.start(self.nvml)
+        try:
+            if options.gpus:
+                local = [] if run.info.remote else self.nvml.gpus
+                self.ownership.named_gpus = resolve_gpus(list(options.gpus), local)
+        except ValueError as error:
+            raise SetupError(str(error)) from error
+        gpus = ", ".join(f"{gpu.name} at {gpu.pci}" for gpu in self.nvml.gpus)
+        run.info.hardware |= {"gpus": gpus, "driver": self.nvml.driver}
+        run.save()
+        await self._group.start(KernelLog(run.add, self.ownership, options.kernel_log_cmd))
+
+    async def watch_logs(self) -> None:
+        options = self._run.options
+        sources: list[Source] = [FileSource(Path(options.log))] if options.log else []
+        if options.log_cmd:  # A container that we launch may not exist yet.
+            sources.append(CommandSource(options.log_cmd, may_fail_at_first=self._launched))
+        if self._launched:
+            self._group.report(ENGINE_LOG, True, "the server's output")
+        elif not sources:
+            self._group.report(ENGINE_LOG, False, "give --log FILE or --log-cmd COMMAND")
+        await self._group.start(*(EngineLog(ENGINE_LOG, s, self.new_log()) for s in sources))
+
+    async def watch_server(self) -> None:
+        """Once it is ready. May be called again, for the monitors that could not start before."""
+        assert self._client
+        run, client = self._run, self._client
+        port = None if run.info.remote else port_of(client.url)
+        self._processes = self._processes or Processes(run.add, self.tree, port, self._launched)
+        self._polled = self._polled or [Endpoint(run.add, client.get), Metrics(run.add, client.get)]
+        await self._group.start(
+            *(m for m in (self._processes, *self._polled) if m not in self._group)
+        )
+
+    async def read_settings(self, dialect: str) -> None:
+        assert self._client
+        found: settings.Settings = {"dialect": dialect}
+        for route in DIALECTS[dialect].info_routes:
+            found |= settings.from_document(await self._client.get_json(route))
+        self._run.say("settings", "The server's routes state settings.", **found)
+
+    async def look_now(self) -> None:
+        """Do not wait for the next poll."""
+        if self._processes and self._processes in self._group:
+            self._processes.poll()
+        await asyncio.gather(*(m.poll() for m in self._polled if m in self._group))
+
+    async def take_evidence(self, hung: bool) -> None:
+        run = self._run
+        if hung and self._client:
+            status, _ = await self._client.get("/health", timeout=3)
+            answer = f"answers {status}" if status > 0 else "does not answer"
+            run.say("probe", f"/health {answer}.")
+            await self._dump_stacks()
+        tails = []
+        for log in filter(lambda log: log.tail, self.logs):
+            tails += log.tail
+            fresh, self._excerpted[log] = log.lines - self._excerpted.get(log, 0), log.lines
+            for line in list(log.tail)[-fresh:] if fresh and not self._launched else ():
+                run.recorder.log(line)
+        if tails:
+            run.say("log_tail", "\n".join(tails))
+
+    async def stop(self) -> None:
+        await self._group.stop()
+
+    async def _dump_stacks(self) -> None:
+        if not (py_spy := find_py_spy()):
+            return
+        pids = [process.pid for process in self.tree.members][:MAX_DUMPS]
+        commands = ([py_spy, "dump", "--nonblocking", "--pid", str(pid)] for pid in pids)
+        dumps = await asyncio.gather(*(run_briefly(command, 5) for command in commands))
+        if text := "\n\n".join("\n".join(lines) for status, lines in dumps if status == 0):
+            self._run.say("stacks", text)

@@ -1,0 +1,63 @@
+"""What the user asked for. The fields are the command line's options, by the same names."""
+
+from typing import Any
+
+from msgspec import Struct
+
+
+class SetupError(Exception):
+    """The run cannot be made as asked. The message names the cause and the way out."""
+
+
+class Options(Struct, kw_only=True):
+    # Target
+    defect: tuple[str, ...] = ()
+    flags: tuple[str, ...] = ()
+    launch: str | None = None
+    url: str | None = None
+    api_key: str | None = None
+    header: tuple[tuple[str, str], ...] = ()
+    ready_timeout: float | None = None
+    # Containers and other hosts
+    stop: str | None = None
+    log: str | None = None
+    log_cmd: str | None = None
+    kernel_log_cmd: str | None = None
+    gpus: tuple[str, ...] = ()
+    # Traffic
+    workload: tuple[str, ...] = ()
+    concurrency: int | None = None
+    seed: int | None = None
+    served_model: str | None = None
+    max_tokens: int | None = None
+    max_context: int | None = None
+    extra_body: dict[str, Any] | None = None
+    hang_after: float | None = None
+    stress: bool = False
+    # Budget
+    duration: float | None = None
+    tokens: int | None = None
+    out: str | None = None
+
+    @property
+    def attached(self) -> bool:
+        return self.url is not None and self.launch is None
+
+    @property
+    def gentle(self) -> bool:
+        return self.attached and not self.stress
+
+    @property
+    def headers(self) -> dict[str, str]:
+        key = {"Authorization": f"Bearer {self.api_key}"} if self.api_key else {}
+        return key | dict(self.header)
+
+    def check(self) -> None:
+        if self.defect and (self.launch or self.url):
+            raise SetupError("--defect is for the embedded engine; drop --launch and --url.")
+        if self.flags and self.attached:
+            raise SetupError("Flags after `--` need a server that we start. Use --launch.")
+        if self.stop and not self.launch:
+            raise SetupError("--stop needs --launch: we never stop a server that we did not start.")
+        if self.launch and not self.url and "{port}" not in self.launch:
+            raise SetupError("--launch needs {port} in its command, or --url for a fixed address.")

@@ -1,0 +1,123 @@
+"""One run's hub: all that happens goes through `add`, to the folder, the checks and the view."""
+
+import asyncio
+import os
+import signal
+import time
+from collections.abc import Callable
+from datetime import datetime
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from analysis.judge import Judge
+from analysis.privacy import REDACTED, SECRET_NAME, Redactor
+from analysis.record import Item, RunInfo
+from analysis.recorder import Recorder
+from monitors import settings
+from monitors.types import Event
+from repro import __version__
+from repro.harness import host
+from repro.harness.options import Options
+
+Listener = Callable[[Item], None]
+
+
+def _new_folder(command: str) -> Path:
+    stem = f"runs/{datetime.now():%Y%m%d-%H%M%S}-{command}"
+    for attempt in count(1):
+        folder = Path(stem if attempt == 1 else f"{stem}-{attempt}")
+        try:
+            folder.mkdir(parents=True)
+        except FileExistsError:
+            continue
+        except OSError:
+            pass  # The recorder meets the same error, and explains it.
+        break
+    return folder
+
+
+def _redactor(options: Options) -> Redactor:
+    inherited = [v for name, v in os.environ.items() if SECRET_NAME.search(name) and len(v) > 11]
+    # A header of the user's may be a secret under any name, but "application/json" is not one.
+    headers = [
+        value.split()[-1]
+        for name, value in options.headers.items()
+        if value.strip() and name.lower() not in ("accept", "content-type", "user-agent", "host")
+    ]
+    commands = [options.launch, options.stop, options.log_cmd, options.kernel_log_cmd, options.url]
+    return Redactor([*headers, *inherited], [*filter(None, commands), " ".join(options.flags)])
+
+
+class Run:
+    def __init__(self, command: str, options: Options, listener: Listener) -> None:
+        self.options, self._listener = options, listener
+        stored = msgspec.to_builtins(options)
+        stored["header"] = [f"{name}: {REDACTED}" for name, _ in options.header]
+        self.info = RunInfo(
+            version=__version__,
+            command=command,
+            seed=options.seed,
+            started_at=datetime.now().astimezone().isoformat(timespec="seconds"),
+            origin=time.monotonic(),
+            options=stored,
+            hardware=host.hardware(),
+            remote=options.url is not None and not host.is_local(options.url),
+            server=dict.fromkeys(("dialect", *settings.IDENTITY)),
+            flags=dict.fromkeys(settings.FLAGS),
+        )
+        self.folder = Path(options.out) if options.out else _new_folder(command)
+        self.recorder = Recorder(self.folder, _redactor(options))
+        self.judge = Judge(self.info)
+        self.interruptions = 0
+        self.latest: dict[str, Event] = {}  # Of each kind.
+        self.save()
+
+    @property
+    def must_end(self) -> bool:
+        return bool(self.interruptions or self.recorder.error)
+
+    def add(self, item: Item) -> None:
+        self.recorder.add(item)
+        self.judge.feed(item)
+        if isinstance(item, Event):
+            self.latest[item.kind] = item
+            if item.kind == "settings":
+                self.learn(item.data)
+        self._listener(item)
+
+    def say(self, kind: str, text: str, **data: Any) -> None:
+        self.add(Event("harness", kind, text, data))
+
+    def learn(self, found: settings.Settings) -> None:
+        for name, value in found.items():
+            (self.info.flags if name in self.info.flags else self.info.server)[name] = value
+        self.save()
+
+    def save(self) -> None:
+        self.recorder.describe(self.info)
+
+    def catch_signals(self) -> None:
+        """The first ends the run in good order; a second cuts the server's grace short."""
+
+        def interrupt(number: signal.Signals) -> None:
+            self.interruptions += 1
+            self.say("note", f"Interrupted by {number.name}.")
+
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
+                asyncio.get_running_loop().add_signal_handler(number, interrupt, number)
+
+    async def wait(self, seconds: float, until: Callable[[], object] = lambda: False) -> bool:
+        """Whether `until` came true. An interruption ends the wait."""
+        deadline = time.monotonic() + seconds
+        while not until() and not self.must_end and time.monotonic() < deadline:
+            await asyncio.sleep(0.02)
+        return bool(until())
+
+    async def keep_on_disk(self) -> None:
+        while True:
+            await asyncio.sleep(1)
+            await asyncio.to_thread(self.recorder.sync)

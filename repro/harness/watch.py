@@ -1,0 +1,62 @@
+"""`watch`: the monitors alone, beside a server that others use, across its restarts."""
+
+from contextlib import AsyncExitStack
+
+from repro.harness.observers import Observers
+from repro.harness.options import SetupError
+from repro.harness.run import Run
+from repro.harness.soak import STRAGGLER_SECONDS, beside
+from workloads import preflight
+from workloads.client import Client
+
+
+async def watch(run: Run) -> None:
+    client = Client(run.options.url, run.options.headers) if run.options.url else None
+    observers = Observers(run, client, launched=False)
+    run.catch_signals()
+    async with AsyncExitStack() as stack:
+        if client:
+            stack.push_async_callback(client.close)
+        beside(stack, run.keep_on_disk())
+        stack.push_async_callback(observers.stop)
+        stack.callback(run.say, "stopping", "The watch is over.")
+        try:
+            await observers.watch_machine()
+        except SetupError as error:
+            run.say("unusable", str(error))
+            return
+        run.say("ready", "Watching.")
+        await observers.watch_logs()
+        if client:
+            beside(stack, _follow_boots(run, client, observers))
+        collecting = beside(stack, _collect_evidence(run, observers))
+        await run.wait(run.options.duration or float("inf"), collecting.done)
+
+
+async def _follow_boots(run: Run, client: Client, observers: Observers) -> None:
+    """A server that comes back may have other flags, or routes that it lacked while it was down."""
+    boot = None
+
+    def is_back() -> bool:
+        return run.latest.get("up") is not boot
+
+    while not run.must_end:
+        boot = run.latest.get("up")
+        await observers.watch_server()
+        profile, models = await preflight.identify(client, None)
+        if models:
+            await observers.read_settings(profile.dialect)
+        await run.wait(float("inf"), is_back)
+
+
+async def _collect_evidence(run: Run, observers: Observers) -> None:
+    seen = 0
+
+    def fresh() -> int:
+        return len(run.judge.findings) - seen
+
+    while await run.wait(float("inf"), fresh):
+        await run.wait(STRAGGLER_SECONDS)
+        findings = sorted(run.judge.findings, key=lambda finding: finding.t)
+        hung, seen = any(finding.kind == "hang" for finding in findings[seen:]), len(findings)
+        await observers.take_evidence(hung)

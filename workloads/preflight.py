@@ -1,0 +1,141 @@
+"""Learns how to talk to a server, and how fast it is, before any traffic is planned."""
+
+import json
+import re
+from collections.abc import Generator
+from random import Random
+
+from workloads.client import Client
+from workloads.dialects import DIALECTS, recognise
+from workloads.text.prose import filler
+from workloads.text.toolbox import TOOLS
+from workloads.types import Json, Outcome, Profile, Reply, Request, Script
+
+PROBE = "probe"  # Tags a request for a feature that the server is free to lack.
+CANARY = "canary"  # Tags the request that asks, after a fault, whether the server still serves.
+QUESTION = "Explain in a few sentences how billing handles each invoice."
+OPTIONAL_FIELDS = ("stream_options", "timings_per_token", "seed", "temperature")
+LIMIT_FIELDS = ("max_model_len", "context_length", "context_window", "max_context_length")
+STATED_LIMIT = re.compile(
+    r"(?:context (?:length|size|window)|max_model_len)\D{0,24}(\d{3,8})", re.I
+)
+QUICK_SECONDS = 0.5
+
+
+async def identify(client: Client, served_model: str | None) -> tuple[Profile, list[str]]:
+    """A first profile from the server's pages alone, and the names of its models."""
+    listing = await client.get_json("/v1/models")
+    entries = listing.get("data") if isinstance(listing, dict) else listing
+    models = [m for m in entries if isinstance(m, dict)] if isinstance(entries, list) else []
+    names = [str(model["id"]) for model in models if "id" in model]
+    name = served_model or next((n for n in names if "embed" not in n.lower()), "default")
+    model = next((m for m in models if m.get("id") == name), models[0] if models else {})
+    (_, front_page), (_, metrics) = await client.get("/"), await client.get("/metrics")
+    limits = [model[key] for key in LIMIT_FIELDS if isinstance(model.get(key), int)]
+    dialect = recognise(model.get("owned_by"), front_page, metrics)
+    limit = next((limit for limit in limits if limit > 0), None)
+    return Profile(dialect=dialect.name, model=name, context_limit=limit), names
+
+
+def stated_limit(refusal: str) -> int | None:
+    """The context limit that the refusal of a long prompt names."""
+    return int(match[1]) if (match := STATED_LIMIT.search(refusal)) else None
+
+
+def _ask(text: str, tag: str, max_tokens: int = 8, **params: object) -> Request:
+    return Request(
+        messages=[{"role": "user", "content": text}],
+        max_tokens=max_tokens,
+        params={"temperature": 0, "seed": 0, **params},
+        tag=tag,
+        prompt_estimate=len(text) // 3,
+    )
+
+
+def canary() -> Generator[Request, Reply, Reply]:
+    return (yield _ask(QUESTION, CANARY))
+
+
+def greet(profile: Profile) -> Generator[Request, Reply, Reply]:
+    """Find a plain request that the server takes. Returns its reply, or the first refusal."""
+    reply = first = yield _ask(QUESTION, "greeting", 32)
+    fallbacks = ["max_completion_tokens", *OPTIONAL_FIELDS, "chat"]
+    while reply.outcome is Outcome.REFUSED and fallbacks and reply.status not in (401, 403):
+        # Give up what the refusal names, else the likeliest of what is left.
+        named = [name for name in fallbacks if name in (reply.error or "")]
+        choice = named[0] if named else "chat" if reply.status in (404, 405) else None
+        choice = choice or next((n for n in fallbacks if n != "max_completion_tokens"), None)
+        if choice not in fallbacks:
+            break
+        fallbacks.remove(choice)
+        if choice == "chat":
+            profile.chat = False
+        elif choice == "max_completion_tokens":
+            profile.length_field = choice
+        else:
+            profile.refused_fields.append(choice)
+        reply = yield _ask(QUESTION, "greeting", 32)
+    profile.reasons_first = bool(reply.reasoning) or reply.text.lstrip().startswith("<think>")
+    return first if reply.outcome is Outcome.REFUSED else reply
+
+
+def measure(profile: Profile, greeting: Reply, seed: int, largest: int) -> Script:
+    """Fill in the rest of `profile`, with prompts of at most about `largest` tokens."""
+    yield from _time(profile, Random(f"{seed}/preflight"), greeting, largest)
+    with_system = _ask(QUESTION, PROBE, 1)
+    with_system.messages.insert(0, {"role": "system", "content": "Be brief."})
+    profile.system_role = (yield with_system).outcome is Outcome.COMPLETED
+    if profile.chat:
+        reply = yield _ask(QUESTION, PROBE, 2, logprobs=True, top_logprobs=2)
+        profile.logprobs = bool(reply.logprobs)
+        profile.tools = yield from _takes_tools(greeting)
+    if fields := DIALECTS[profile.dialect].full_length(1):
+        reply = yield _ask(QUESTION, PROBE, 1, **fields)
+        if reply.outcome is Outcome.REFUSED:
+            profile.refused_fields += fields
+
+
+def _time(profile: Profile, rng: Random, greeting: Reply, largest: int) -> Script:
+    for chars in (1200, 8000):
+        chars = min(chars, int(largest / profile.tokens_per_char))
+        # The number up front keeps a warm cache from flattering the speed.
+        text = f"Note {rng.getrandbits(32)}. {filler(rng, chars)}\n\n{QUESTION}"
+        reply = yield _ask(text, "timing", 24)
+        if reply.outcome is not Outcome.COMPLETED or not reply.chunk_ms:
+            return
+        if reply.prompt_tokens and greeting.prompt_tokens:
+            ratio = (reply.prompt_tokens - greeting.prompt_tokens) / (len(text) - len(QUESTION))
+            # Schemas and logs are dearer than this prose, up to about a token a byte.
+            profile.tokens_per_char = min(max(ratio * 1.4, 0.1), max(ratio, 1.05))
+        first, last = (max(ms, 1) / 1000 for ms in (reply.chunk_ms[0], reply.chunk_ms[-1]))
+        prompt = reply.prompt_tokens or len(text) * profile.tokens_per_char
+        profile.prefill_rate = max(1, prompt - (reply.cached_tokens or 0)) / first
+        profile.decode_rate = reply.generated / (last - first if last > 1.1 * first else last)
+        profile.streams = len(reply.chunk_ms) > 2
+        if first > QUICK_SECONDS:
+            return
+
+
+def _takes_tools(greeting: Reply) -> Generator[Request, Reply, bool]:
+    """Whether a whole round of tool use is accepted, and not just dropped by the template."""
+    tool = TOOLS[0]
+    call: Json = {"name": tool.name, "arguments": json.dumps({"path": "README.md"})}
+    request = _ask(QUESTION, PROBE, 1)
+    request.tools = [tool.schema for tool in TOOLS[:2]]
+    reply = yield request
+    if reply.outcome is not Outcome.COMPLETED:
+        return False
+    if (
+        reply.prompt_tokens
+        and greeting.prompt_tokens
+        and reply.prompt_tokens < greeting.prompt_tokens + 20
+    ):
+        return False
+    calls = [{"id": "call00001", "type": "function", "function": call}]
+    history = [
+        {"role": "assistant", "content": "", "tool_calls": calls},
+        {"role": "tool", "tool_call_id": "call00001", "content": "Billing stores each invoice."},
+    ]
+    again = _ask(QUESTION, PROBE, 1)
+    again.messages, again.tools = [*again.messages, *history], request.tools
+    return (yield again).outcome is Outcome.COMPLETED

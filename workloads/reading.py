@@ -1,0 +1,247 @@
+"""Folds a response body into a `Reply`, whichever server's habits it has."""
+
+import json
+import math
+import re
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from workloads.sse import EventSplitter
+from workloads.types import Json, Outcome, Reply, ToolCall
+
+EXCERPT = 300
+TOO_LONG = re.compile(
+    r"context[ _](?:length|size|window)|max(?:imum)?[ _](?:model|context|sequence|seq)[ _]len"
+    r"|(?:prompt|input)\b.{0,40}too long|longer than the|too many tokens"
+    r"|max_(?:new_)?tokens.{0,40}too large",
+    re.I,
+)
+OVERLOADED = re.compile(
+    r"queue|overload|busy|capacity|too many|rate.?limit|no slot|try again", re.I
+)
+
+
+class _Function(Struct):
+    name: str | None = None
+    arguments: str | Json | None = None
+
+
+class _Call(Struct):
+    index: int | None = None
+    id: str | None = None
+    function: _Function | None = None
+
+
+class _Delta(Struct):
+    content: str | list[Json] | None = None
+    reasoning: str | None = None
+    reasoning_content: str | None = None
+    refusal: str | None = None
+    tool_calls: list[_Call] | None = None
+
+
+class _Logprob(Struct):
+    logprob: float | None = None
+
+
+class _Logprobs(Struct):
+    content: list[_Logprob] | None = None
+    token_logprobs: list[float | None] | None = None
+
+
+class _Choice(Struct):
+    index: int | None = 0
+    delta: _Delta | None = None
+    message: _Delta | None = None
+    text: str | None = None
+    finish_reason: str | None = None
+    logprobs: _Logprobs | list[Any] | None = None
+    token_ids: list[int] | None = None
+
+
+class _Details(Struct):
+    cached_tokens: int | None = None
+
+
+class _Usage(Struct):
+    prompt_tokens: int | None = None
+    completion_tokens: int | None = None
+    prompt_tokens_details: _Details | None = None
+
+
+class _Timings(Struct):
+    cache_n: int | None = None
+    prompt_n: int | None = None
+    predicted_n: int | None = None
+
+
+class _Chunk(Struct):
+    choices: list[_Choice] | None = None
+    usage: _Usage | None = None
+    timings: _Timings | None = None
+    error: Any = None
+    object: str | None = None
+
+
+_decode = msgspec.json.Decoder(_Chunk, strict=False).decode
+
+
+def error_message(body: bytes) -> str:
+    """The words of an error body: nested as OpenAI's, flat as SGLang's, or not JSON at all."""
+    try:
+        found = json.loads(body)
+    except (ValueError, RecursionError):
+        found = body.decode(errors="replace")
+    for key in ("error", "detail", "message"):
+        if isinstance(found, dict) and found.get(key):
+            found = found[key]
+    return str(found).strip()[:2000]
+
+
+def classify(status: int, message: str, retry_after: bool = False) -> Outcome:
+    if status == 429 or (status in (503, 529) and (retry_after or OVERLOADED.search(message))):
+        return Outcome.BUSY
+    if status >= 500:
+        return Outcome.ERROR
+    return Outcome.TOO_LONG if status == 413 or TOO_LONG.search(message) else Outcome.REFUSED
+
+
+class ReplyReader:
+    """Reads the body of a 200: events, or one JSON object from a server that does not stream."""
+
+    def __init__(self, reply: Reply) -> None:
+        self.reply = reply
+        self._events = EventSplitter()
+        self._whole: list[bytes] | None = None
+        self._started = False
+        self._calls: dict[int, ToolCall] = {}
+
+    def feed(self, data: bytes, elapsed_ms: int) -> None:
+        if not self._started and data.strip():
+            self._started = True
+            self._whole = [] if data.lstrip().startswith(b"{") else None
+        if self._whole is not None:
+            self._whole.append(data)
+            return
+        for event in self._events.feed(data):
+            self._take(event, elapsed_ms)
+
+    def finish(self, elapsed_ms: int) -> None:
+        events = self._events.flush() if self._whole is None else [b"".join(self._whole)]
+        for event in events:
+            self._take(event, elapsed_ms)
+        if self._whole is not None:
+            self.reply.done_marker = True
+        elif self._events.stray and not (self.reply.finish_reason or self.reply.done_marker):
+            # Unknown fields are legal, so they only matter where the reply is missing.
+            self._malformed("a line that is no event", self._events.stray)
+
+    def _malformed(self, what: str, data: bytes) -> None:
+        if self.reply.malformed is None:
+            self.reply.malformed = f"{what}: {data[:EXCERPT].decode(errors='replace')}"
+
+    def _take(self, data: bytes, elapsed_ms: int) -> None:
+        try:
+            chunk = _decode(data)
+        except (msgspec.MsgspecError, UnicodeError, RecursionError):
+            if (repaired := self._take_odd(data, elapsed_ms)) is None:
+                return
+            chunk = repaired
+        reply = self.reply
+        if chunk.error or chunk.object == "error":
+            self._take_error(data)
+            return
+        counted, moved = reply.completion_tokens or 0, False
+        for choice in chunk.choices or ():
+            if not choice.index:
+                moved |= self._take_choice(choice, data)
+        if chunk.usage or chunk.timings:
+            self._take_counts(chunk.usage, chunk.timings)
+        # A count that rises in mid-reply shows tokens that a parser is holding back.
+        if moved or (
+            not reply.finish_reason and chunk.choices and (reply.completion_tokens or 0) > counted
+        ):
+            reply.chunk_ms.append(elapsed_ms)
+
+    def _take_odd(self, data: bytes, elapsed_ms: int) -> _Chunk | None:
+        """The rare cases, kept off the path that every token takes."""
+        if data.strip() == b"[DONE]":
+            self.reply.done_marker = True
+            return None
+        if data.strip().lower() in (b"", b"ping", b"keep-alive", b"keepalive"):
+            return None
+        try:  # Python servers write NaN and -Infinity, and lone surrogates.
+            text = json.dumps(json.loads(data, parse_constant=lambda _: None), ensure_ascii=False)
+            return _decode(text.encode(errors="replace"))
+        except msgspec.ValidationError as error:
+            self._malformed(f"a chunk of the wrong shape ({error})", data)
+        except (ValueError, RecursionError, msgspec.MsgspecError):
+            lines = data.split(b"\n")
+            if len(lines) > 1 and all(line.startswith((b"{", b"[DONE]")) for line in lines):
+                for line in lines:  # Events with no blank line between them.
+                    self._take(line, elapsed_ms)
+            else:
+                self._malformed("a chunk that is not JSON", data)
+        return None
+
+    def _take_error(self, data: bytes) -> None:
+        reply = self.reply
+        reply.error, reply.outcome = error_message(data), Outcome.ERROR
+        code = re.search(rb'"code": ?"?([45]\d\d)\b', data)
+        # Some servers check a request only after they have sent the 200.
+        if code and not reply.chunk_ms:
+            reply.outcome = classify(int(code[1]), reply.error)
+
+    def _take_choice(self, choice: _Choice, data: bytes) -> bool:
+        reply, delta = self.reply, choice.delta or choice.message
+        text, reasoning, moved = choice.text, None, bool(choice.token_ids)
+        if delta is not None:
+            content = delta.content or delta.refusal
+            if isinstance(content, list):
+                content = "".join(str(part.get("text", "")) for part in content)
+            text, reasoning = content or text, delta.reasoning or delta.reasoning_content
+            for call in delta.tool_calls or ():
+                moved |= self._take_call(call)
+        if text:
+            reply.text += text
+        if reasoning:
+            reply.reasoning += reasoning
+        if choice.token_ids:
+            reply.token_ids += choice.token_ids
+        if isinstance(logprobs := choice.logprobs, _Logprobs):
+            values = logprobs.token_logprobs or [entry.logprob for entry in logprobs.content or ()]
+            reply.logprobs += [v if v is not None and math.isfinite(v) else None for v in values]
+        if text and reply.finish_reason in ("stop", "length"):
+            self._malformed("text after the finish reason", data)
+        reply.finish_reason = choice.finish_reason or reply.finish_reason
+        return bool(moved or text or reasoning)
+
+    def _take_call(self, part: _Call) -> bool:
+        index = part.index if part.index is not None else max(self._calls, default=0)
+        call = self._calls.get(index)
+        function = part.function or _Function()
+        # Some servers give every call index 0, or no index; a new id and name start a new one.
+        if call is None or (part.id and call.id and part.id != call.id and function.name):
+            call = self._calls[index] = ToolCall()
+            self.reply.tool_calls.append(call)
+        call.id = call.id or part.id or ""
+        if function.name and function.name != call.name:
+            call.name += function.name
+        arguments = function.arguments
+        call.arguments += json.dumps(arguments) if isinstance(arguments, dict) else arguments or ""
+        return bool(function.name or arguments)
+
+    def _take_counts(self, usage: _Usage | None, timings: _Timings | None) -> None:
+        reply = self.reply
+        if usage and (usage.prompt_tokens or usage.completion_tokens):
+            reply.prompt_tokens = usage.prompt_tokens or reply.prompt_tokens
+            reply.completion_tokens = usage.completion_tokens or reply.completion_tokens
+            if usage.prompt_tokens_details:
+                reply.cached_tokens = usage.prompt_tokens_details.cached_tokens
+        elif timings:
+            reply.completion_tokens = timings.predicted_n or reply.completion_tokens
+            if timings.cache_n is not None and timings.prompt_n is not None:
+                reply.cached_tokens = timings.cache_n
+                reply.prompt_tokens = timings.cache_n + timings.prompt_n

@@ -1,0 +1,45 @@
+"""Server-sent events, with every line ending and field that the standard allows."""
+
+FIELDS = (b"event", b"id", b"retry")
+BOM = b"\xef\xbb\xbf"
+
+
+class EventSplitter:
+    """Bytes in, the data of each complete event out."""
+
+    def __init__(self) -> None:
+        self._partial = b""
+        self._data: list[bytes] = []
+        self._after_cr = False
+        self.stray: bytes | None = None  # The first line that is no part of the format.
+
+    def feed(self, chunk: bytes) -> list[bytes]:
+        if self._after_cr and chunk.startswith(b"\n"):
+            chunk = chunk[1:]
+        self._after_cr = chunk.endswith(b"\r")
+        if b"\r" in chunk:
+            chunk = chunk.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+        *lines, self._partial = (self._partial + chunk).split(b"\n")
+        events = []
+        for line in lines:
+            if line.startswith(b"data: "):
+                self._data.append(line[6:])
+            elif line:
+                self._other(line.removeprefix(BOM))
+            elif self._data:
+                events.append(b"\n".join(self._data))
+                self._data = []
+        return events
+
+    def flush(self) -> list[bytes]:
+        """The last event, for servers that close without the blank line."""
+        return self.feed(b"\n\n\n")
+
+    def _other(self, line: bytes) -> None:
+        name, _, value = line.partition(b":")
+        if name == b"data":
+            self._data.append(value.removeprefix(b" "))
+        elif name == b"error":  # How llama.cpp once reported errors.
+            self._data.append(b'{"error":' + value + b"}")
+        elif name and name not in FIELDS and self.stray is None:
+            self.stray = line
