@@ -48,7 +48,7 @@ async def _call(function: Callable[[], T]) -> T:
     except TimeoutError:
         raise UnavailableError(f"an NVML call did not return within {CALL_TIMEOUT} s") from None
     except pynvml.NVMLError as error:
-        raise UnavailableError(f"NVML says: {error}") from error
+        raise UnavailableError(str(error)) from error
 
 
 def _text(value: str | bytes) -> str:

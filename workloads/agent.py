@@ -12,9 +12,9 @@ from workloads.types import Plan, Script
 
 TURNS = 24  # Planned from the first turn to the ceiling; slow prefill makes it more.
 MAX_TURNS = 200
+REPLY_TOKENS = 256
 TURNS_AFTER_COMPACTION = 2
 LOW_CEILING = 8192
-PREFILL_SECONDS = 8  # What one turn may add, in seconds of the server's prefill.
 RECALL_EVERY = 7
 
 
@@ -24,9 +24,9 @@ def scripts(plan: Plan) -> list[Script]:
 
 def _agent(plan: Plan, lane: int) -> Script:
     tools, chat = _open(plan, lane)
-    reply_tokens = min(
-        plan.max_tokens or (1024 if plan.profile.reasons_first else 256), plan.context // 8
-    )
+    usual = min(REPLY_TOKENS, max(32, plan.turn_tokens // 16))  # A slow server gets more turns.
+    usual *= 4 if plan.profile.reasons_first else 1
+    reply_tokens = min(plan.max_tokens or usual, plan.context // 8)
     # Room is kept for this turn's reply, and for the request that compacts.
     top = _ceiling(plan, lane) - 2 * reply_tokens - 64
     for turn in range(MAX_TURNS):
@@ -60,7 +60,7 @@ def _ceiling(plan: Plan, lane: int) -> int:
 def _open(plan: Plan, lane: int) -> tuple[tuple[Tool, ...], Conversation]:
     """As many rules and tools as fit a third of the context and the server's prefill speed."""
     profile = plan.profile
-    tokens = min(plan.context / 3, (profile.prefill_rate or 1000) * 2 * PREFILL_SECONDS)
+    tokens = min(plan.context / 3, 2 * plan.turn_tokens)
     whole = len(prompts.system_prompt(len(prompts.RULES), TOOLS)) * profile.tokens_per_char
     share = min(1.0, tokens / whole)
     tools = TOOLS[: max(1, int(share * len(TOOLS)))]
@@ -72,8 +72,9 @@ def _open(plan: Plan, lane: int) -> tuple[tuple[Tool, ...], Conversation]:
 def _speak(chat: Conversation, tools: tuple[Tool, ...], turn: int, aim: float, room: int) -> str:
     """Add the next tool results or user message, of about `aim` tokens. Returns its tag."""
     rng = chat.rng(f"turn {turn}")
-    fastest = (chat.plan.profile.prefill_rate or 1000) * PREFILL_SECONDS
-    chars = chat.chars_for(min(max(aim, 60) * rng.uniform(0.7, 1.3), fastest, room * 0.8))
+    chars = chat.chars_for(
+        min(max(aim, 60) * rng.uniform(0.7, 1.3), chat.plan.turn_tokens, room * 0.8)
+    )
     tool, style = rng.choice(tools), rng.random()
     if chat.open_calls:
         each = max(40, chars // len(chat.open_calls))

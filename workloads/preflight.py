@@ -103,7 +103,7 @@ def _time(profile: Profile, rng: Random, greeting: Reply, largest: int) -> Scrip
         reply = yield _ask(text, "timing", 24)
         if reply.outcome is not Outcome.COMPLETED or not reply.chunk_ms:
             return
-        if reply.prompt_tokens and greeting.prompt_tokens:
+        if reply.prompt_tokens and greeting.prompt_tokens and not profile.prefill_rate:
             ratio = (reply.prompt_tokens - greeting.prompt_tokens) / (len(text) - len(QUESTION))
             # Schemas and logs are dearer than this prose, up to about a token a byte.
             profile.tokens_per_char = min(max(ratio * 1.4, 0.1), max(ratio, 1.05))

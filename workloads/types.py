@@ -93,6 +93,7 @@ class Plan(Struct, kw_only=True, frozen=True):
     profile: Profile
     concurrency: int
     context: int  # Prompt plus reply stay within this many tokens.
+    turn_tokens: int = 32768  # The most that one turn may add; less for a slow server.
     max_tokens: int | None = None  # The user's bound on a reply.
 
 

@@ -15,7 +15,7 @@ from repro.engine.sequence import Token
 from repro.engine.step import Step
 from repro.engine.stream import Event, Stream
 
-STALL_PERIOD = 1.5  # Seconds between the stalls of `stall_ms`.
+STALL_PERIOD = 2.0  # Seconds between the stalls of `stall_ms`.
 
 
 class HostBuffer(StepTensors):

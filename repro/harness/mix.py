@@ -16,7 +16,10 @@ from workloads.types import Outcome, Plan, Reply
 
 CONCURRENCY, GENTLE_CONCURRENCY = 8, 4
 UNKNOWN_CONTEXT, GENTLE_CONTEXT, SMALLEST_CONTEXT = 8192, 32768, 256
-SLOW_PREFILL = 500  # Tokens a second, below which more conversations only wait for each other.
+# Below each prefill rate, the tokens that a turn may add. The steps are few and wide, so that
+# noise in the measured rate seldom changes what a seed plans.
+PACES = ((40, 200), (600, 1500), (float("inf"), 32768))
+SLOW_PREFILL = PACES[1][0]  # Below it, more conversations would only wait for each other.
 
 
 class Mix:
@@ -64,12 +67,14 @@ class Mix:
             context = min(context, options.max_context)
         elif options.gentle:
             context = min(context * 7 // 8, GENTLE_CONTEXT)
-        few = options.gentle or (profile.prefill_rate or SLOW_PREFILL) < SLOW_PREFILL
+        rate = profile.prefill_rate or SLOW_PREFILL
+        few = options.gentle or rate < SLOW_PREFILL
         return Plan(
             seed=f"{options.seed}/{cycle}",
             profile=profile,
             concurrency=options.concurrency or (GENTLE_CONCURRENCY if few else CONCURRENCY),
             context=max(context, SMALLEST_CONTEXT),
+            turn_tokens=next(tokens for below, tokens in PACES if rate < below),
             max_tokens=options.max_tokens,
         )
 

@@ -70,7 +70,7 @@ def _conv_kernel(
     inside = channel < C
     cells, in_tail = tap * C + channel[None, :], (tap < K - 1) & inside[None, :]
     taps = tl.load(weight + channel[None, :] * K + tap, mask=(tap < K) & inside[None, :], other=0)
-    window = tl.load(states + source * slot_stride + cells, mask=in_tail & live, other=0)
+    window = tl.load(states + source * slot_stride + cells, mask=in_tail, other=0)
     # The source is among the targets, so all threads must have read it before any writes.
     tl.debug_barrier()
     shift = tl.arange(0, BK)[None, :, None] == tl.arange(0, BK)[:, None, None] + 1
@@ -82,7 +82,8 @@ def _conv_kernel(
         window = tl.sum(tl.where(shift, window[None, :, :], 0), 1)
         target = tl.load(entries + t * column_stride, mask=live, other=0)
         target = admit(target, owner, owners, slots, flag, STRAY)
-        tl.store(states + target * slot_stride + cells, window, mask=in_tail & (target != 0))
+        if target != 0:
+            tl.store(states + target * slot_stride + cells, window, mask=in_tail)
 
 
 @triton.jit
@@ -104,7 +105,7 @@ def _gdn_kernel(
     keys, values = tl.arange(0, BK), tl.program_id(2) * BV + tl.arange(0, BV)
     cells = (head * DV + values[:, None]) * DK + keys[None, :]
     inside = (values[:, None] < DV) & (keys[None, :] < DK)
-    state = tl.load(states + source * slot_stride + cells, mask=inside & live, other=0)
+    state = tl.load(states + source * slot_stride + cells, mask=inside, other=0)
     for t in tl.static_range(T):
         key_at = ((row * T + t) * HK + head // (HV // HK)) * DK + keys
         head_at = (row * T + t) * HV + head
@@ -120,7 +121,8 @@ def _gdn_kernel(
         tl.store(out + head_at * DV + values, read, mask=values < DV)
         target = tl.load(entries + t * column_stride, mask=live, other=0)
         target = admit(target, owner, owners, slots, flag, STRAY)
-        tl.store(states + target * slot_stride + cells, state, mask=inside & (target != 0))
+        if target != 0:
+            tl.store(states + target * slot_stride + cells, state, mask=inside)
 
 
 @triton.jit
@@ -136,8 +138,8 @@ def _copy_kernel(
     source = admit(source, tl.load(row_owners + row), owners, slots, flag, STRAY)
     target = tl.load(targets + row, mask=source != 0, other=0)
     target = admit(target, tl.load(target_owners + row), owners, slots, flag, STRAY)
-    cells = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    mask = (cells < SIZE) & (target != 0)
-    state = tl.load(states + source * slot_stride + cells, mask=mask)
-    tl.store(states + target * slot_stride + cells, state, mask=mask)
+    if target != 0:
+        cells = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+        state = tl.load(states + source * slot_stride + cells, mask=cells < SIZE)
+        tl.store(states + target * slot_stride + cells, state, mask=cells < SIZE)
 # fmt: on

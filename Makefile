@@ -1,0 +1,36 @@
+# Every target first makes .venv. To use another environment as it is: make test PYTHON=python3
+PYTHON = .venv/bin/python
+INSTALLED = $(if $(filter .venv/%,$(PYTHON)),.venv/installed)
+
+.PHONY: install demo lint test test-gpu test-servers trials
+
+install: $(INSTALLED)
+
+.venv/installed: setup.cfg constraints.txt
+	python3 -m venv .venv
+	.venv/bin/python -m pip install --quiet -c constraints.txt -e '.[dev]'
+	touch $@
+
+# Finding the planted crash is success here, and `repro` says so with status 1.
+demo: install
+	$(PYTHON) -m repro soak --defect late-accept-wait --duration 90s; test $$? -eq 1
+
+lint: install
+	$(PYTHON) -m ruff check .
+	$(PYTHON) -m ruff format --check .
+	$(PYTHON) -m mypy
+	$(dir $(shell command -v $(PYTHON)))lint-imports
+
+test: install
+	$(PYTHON) -m pytest -n 2 --dist loadfile $(ARGS)
+
+# ALLOW_GPU_FAULT=1 adds the test that raises a real Xid 31.
+test-gpu: install
+	$(PYTHON) -m pytest -m gpu $(ARGS)
+
+test-servers: install
+	$(PYTHON) -m pytest -m servers $(ARGS)
+
+trials: install
+	$(PYTHON) -m benchmarks.checkpoint
+	$(PYTHON) -m benchmarks.detection

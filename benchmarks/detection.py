@@ -1,0 +1,65 @@
+"""How soon a soak finds the planted defects, and that it finds nothing where there is none.
+
+`python -m benchmarks.detection [race] [index] [controls]`; about 15 minutes for all on two cores.
+"""
+
+import json
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+RACE = ["--defect", "late-accept-wait"]
+SEEDS = range(10)
+CONTROLS = {
+    "sound engine": [],
+    "race, async off": [*RACE, "--", "--no-async-scheduling"],
+    "race, drafts off": [*RACE, "--", "--speculative-tokens", "0"],
+    "race, prefix cache off": [*RACE, "--", "--no-enable-prefix-caching"],
+    "sound engine, the race's stall": ["--", "--stall-ms", "40"],
+}
+
+
+def soak(label: str, *arguments: str) -> dict[str, Any]:
+    with tempfile.TemporaryDirectory() as folder:
+        started = time.monotonic()
+        command = [sys.executable, "-m", "repro", "soak", "--out", folder, *arguments]
+        subprocess.run(command, stdout=subprocess.DEVNULL, check=False)
+        summary: dict[str, Any] = json.loads((Path(folder) / "summary.json").read_text())
+    exposure = summary["exposure"]
+    print(
+        f"{label}: {summary['verdict']} in {time.monotonic() - started:.0f} s of wall time, "
+        f"{exposure['requests']} requests, acceptance {exposure['draft_acceptance']}. "
+        f"{summary['sentence']}",
+        flush=True,
+    )
+    return summary
+
+
+def race() -> bool:
+    runs = [soak(f"seed {seed}", "--seed", str(seed), "--duration", "50s", *RACE) for seed in SEEDS]
+    faults = [fault for run in runs for fault in run["faults"] if fault["kind"] == "crash"]
+    tokens = sorted(fault["placement"]["generated_tokens"] for fault in faults)
+    print(f"found on {len(tokens)} of {len(runs)} seeds; tokens {tokens}")
+    print(f"median {statistics.median(tokens or [0]):,.0f}")
+    return len(tokens) == len(runs)
+
+
+def index() -> bool:
+    defect = ["--seed", "0", "--duration", "50s", "--defect", "unbounded-accept-index", "--"]
+    runs = [soak(flag, *defect, flag) for flag in ("--async-scheduling", "--no-async-scheduling")]
+    return all(run["verdict"] == "fault" for run in runs)
+
+
+def controls() -> bool:
+    runs = [soak(name, "--seed", "0", "--tokens", "30k", *rest) for name, rest in CONTROLS.items()]
+    return all(run["verdict"] == "clean" for run in runs)
+
+
+if __name__ == "__main__":
+    parts = {"race": race, "index": index, "controls": controls}
+    passed = [parts[name]() for name in sys.argv[1:] or parts]
+    sys.exit(0 if all(passed) else 1)

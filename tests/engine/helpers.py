@@ -1,0 +1,68 @@
+from random import Random
+
+from repro.engine.config import CHECKPOINT, EngineConfig
+from repro.engine.core import Engine
+from repro.engine.defects import plant
+from repro.engine.sequence import Sampling, Sequence
+from repro.engine.stream import DeferredStream
+from repro.engine.tokenizer import Tokenizer
+from workloads.text import prompts
+from workloads.text.prose import filler
+from workloads.text.words import fill
+
+TOKENIZER = Tokenizer(CHECKPOINT)
+SMALL = {"max_model_len": 2048, "num_blocks": 512, "max_num_seqs": 16, "num_snapshots": 32}
+PLAIN = {"speculative_tokens": 0, "async_scheduling": False, "prefix_caching": False}
+
+
+def make_engine(defects=(), stream=None, **settings):
+    """On a CPU the device runs as late as it may, unless a stream is given."""
+    config = EngineConfig(**SMALL | settings)
+    stream = stream or (DeferredStream() if config.device == "cpu" else None)
+    return Engine(config, plant(defects), stream)
+
+
+def chat(text, tools=()):
+    return TOKENIZER.encode(TOKENIZER.template.render([{"role": "user", "content": text}], tools))
+
+
+def questions(count, seed=0):
+    """Prompts of mixed lengths that share a beginning."""
+    rng = Random(seed)
+    shared = filler(rng, 300)
+    return [
+        chat(
+            f"{shared}{filler(rng, rng.randrange(400))}\n\n{fill(rng.choice(prompts.QUESTIONS), rng)}"
+        )
+        for _ in range(count)
+    ]
+
+
+def run(engine, prompts, **sampling):
+    """Each prompt's tokens, with their logprobs if asked for."""
+    sequences = [Sequence(list(p), Sampling(**{"max_tokens": 40} | sampling)) for p in prompts]
+    outputs = engine.generate(sequences)
+    return [[t for o in outputs if o.sequence is s for t in o.tokens] for s in sequences]
+
+
+def ids(replies):
+    return [[token.id for token in reply] for reply in replies]
+
+
+def assert_same_but_for_near_ties(replies, reference):
+    """`reference` holds the top two logprobs, which must all but tie where a reply parts from it."""
+    for reply, expected in zip(replies, reference, strict=True):
+        for got, wanted in zip(reply, expected, strict=False):
+            if got.id != wanted.id:
+                (_, first), (runner_up, second) = wanted.top[:2]
+                assert got.id == runner_up and first - second < 1e-3
+                break
+            assert abs(got.logprob - wanted.logprob) < 1e-3
+        else:
+            assert len(reply) == len(expected)
+
+
+def assert_nothing_held(engine):
+    cache = engine.scheduler.cache
+    assert cache.blocks.idle == engine.config.num_blocks - 1
+    assert cache.slots.idle == engine.config.num_slots - 1

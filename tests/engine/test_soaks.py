@@ -1,0 +1,58 @@
+"""The main job: the harness against the embedded engine."""
+
+import json
+import os
+
+import pytest
+
+from tests.running import kinds, soak
+
+
+def test_the_race_is_found_and_placed(tmp_path, device):
+    status, summary, output = soak(
+        tmp_path, "--defect", "late-accept-wait", "--max-context", "4k", "--duration", "100s",
+        "--", "--device", device, "--stall-ms", 200,
+    )  # fmt: skip
+    assert (status, summary["verdict"], kinds(summary)) == (1, "fault", ["crash"])
+    fault = summary["faults"][0]
+    assert "StateGuardError" in fault["signature"]
+    assert fault["placement"]["generated_tokens"] <= summary["generated_tokens"]
+    assert fault["placement"]["context_position"] > 0
+    times = [entry["seconds"] for entry in fault["evidence"]]
+    assert times == sorted(times)
+    assert {"log", "process"} <= {entry["source"] for entry in fault["evidence"]}
+    flags = json.loads((tmp_path / "run.json").read_text())["flags"]
+    assert (flags["async_scheduling"], flags["prefix_caching"], flags["speculative_tokens"]) == (
+        True,
+        True,
+        3,
+    )
+    assert str(tmp_path / "report.html") in output
+
+
+def test_the_sound_engine_is_clean_through_compaction(tmp_path, device):
+    status, summary, _ = soak(
+        tmp_path, "--workload", "agent", "--concurrency", 4, "--max-context", 4000,
+        "--", "--device", device, "--stall-ms", 40,
+    )  # fmt: skip
+    exposure = summary["exposure"]
+    assert (status, summary["verdict"], exposure["outcomes"].keys()) == (0, "clean", {"completed"})
+    assert exposure["compactions"] == exposure["peak_concurrency"] == 4
+    assert 3000 < exposure["longest_context"] <= 4000
+    assert exposure["tool_calls"] > 0 and exposure["cache_hits"] > 0
+    assert 0.5 < exposure["draft_acceptance"] < 0.95
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(
+    os.environ.get("ALLOW_GPU_FAULT") != "1", reason="raises a real Xid; set ALLOW_GPU_FAULT=1"
+)
+def test_a_real_xid_from_both_monitors_is_one_fault(tmp_path):
+    status, summary, _ = soak(tmp_path, "--defect", "late-accept-wait", "--", "--allow-gpu-fault")
+    assert (status, kinds(summary)) == (1, ["crash"])
+    fault = summary["faults"][0]
+    assert fault["signature"] == "crash:illegal_memory"
+    xids = [entry for entry in fault["evidence"] if "Xid 31:" in entry.get("meaning", "")]
+    assert {entry["source"] for entry in xids} == {"kernel", "nvml"}
+    assert all("The server's" in entry["meaning"] for entry in xids)
+    assert "Xid 31" in (tmp_path / "report.html").read_text()
