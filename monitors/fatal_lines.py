@@ -106,7 +106,7 @@ RULES = (
 _ANY_RULE = re.compile(
     r"rror|ERROR|ail|ssert|ASSERT|emory|alloc|ALLOC|imed? ?out|died|exit|atal|xception|ermina"
     r"|SIG|sig|ault|Killed|Abort|abort|Illegal|stuck|stopped|panic|Process "
-    r"|code=|_STATUS_|\.c\w*:\d"
+    r"|code=|what\(|_STATUS_|\.c\w*:\d"
 )
 _RAISED = re.compile(r"(?:\w+\.)*(\w*(?:Error|Exception|Interrupt|Exit|Empty|Timeout))(?::|$)")
 _FRAME = re.compile(r'\s+File "(?:.*[/\\])?([^"]+)", line \d+, in (\S+)')

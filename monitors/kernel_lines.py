@@ -66,8 +66,8 @@ def pci_address(text: str) -> str:
 def _fill(finding: KernelFinding, match: re.Match[str] | None) -> KernelFinding:
     for name, value in match.groupdict().items() if match else ():
         if value and not value.strip("'").startswith("<unknown"):
-            spell = {"pci": pci_address, "process": str}.get(name, int)
-            setattr(finding, name, spell(value))
+            spelled = pci_address(value) if name == "pci" else value
+            setattr(finding, name, int(value) if name in ("xid", "pid") else spelled)
     return finding
 
 

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import threading
 from collections.abc import Callable
+from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -29,22 +30,20 @@ class Gpu:
 
 
 async def _call(function: Callable[[], T]) -> T:
-    loop = asyncio.get_running_loop()
-    result: asyncio.Future[T] = loop.create_future()
+    result: Future[T] = Future()
 
     def work() -> None:
-        try:
-            value = function()
-            deliver = lambda: result.done() or result.set_result(value)  # noqa: E731
-        except Exception as caught:
-            error = caught
-            deliver = lambda: result.done() or result.set_exception(error)  # noqa: E731
-        with contextlib.suppress(RuntimeError):  # The loop closed while we were blocked.
-            loop.call_soon_threadsafe(deliver)
+        if result.set_running_or_notify_cancel():
+            try:
+                result.set_result(function())
+            except Exception as error:
+                result.set_exception(error)
 
     threading.Thread(target=work, name="nvml", daemon=True).start()
     try:
-        return await asyncio.wait_for(result, CALL_TIMEOUT)
+        # Not `wait_for`, which swallows a cancellation that comes as the call returns.
+        async with asyncio.timeout(CALL_TIMEOUT):
+            return await asyncio.wrap_future(result)
     except TimeoutError:
         raise UnavailableError(f"an NVML call did not return within {CALL_TIMEOUT} s") from None
     except pynvml.NVMLError as error:

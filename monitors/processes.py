@@ -42,6 +42,7 @@ class ProcessTree:
         self.members: dict[psutil.Process, str] = {}
         self.ids: set[int] = set()  # Of processes and threads, past ones too: logs come late.
         self.names: set[str] = set()  # As the kernel cuts them.
+        self.launched: int | None = None  # The pid of our own child.
         self.is_server = False  # False where the tree is only a client, such as `docker run`.
         self.departed: list[tuple[psutil.Process, str]] = []
 
@@ -121,7 +122,7 @@ class Processes:
             if process == self._root:
                 self._root = None
                 self._sink(Event("process", "exit", f"The server (pid {process.pid}) is gone."))
-            else:
+            elif process.pid != self._tree.launched:  # Its exit is reported with its status.
                 self._sink(Event("process", "left", f"Process {name} (pid {process.pid}) ended."))
         if not self._launched and self._root is None and self._port is not None:
             self._adopt(self._tree.note_listener(self._port))

@@ -10,7 +10,8 @@ from workloads.text.toolbox import BY_NAME, TOOLS, Tool
 from workloads.text.words import fill
 from workloads.types import Plan, Script
 
-TURNS = 24  # Planned from the first turn to the ceiling; slow prefill makes it more.
+TURNS = 24  # About this many to the ceiling; more on a slow server.
+GROWTH = 1.3
 MAX_TURNS = 200
 REPLY_TOKENS = 256
 TURNS_AFTER_COMPACTION = 2
@@ -31,11 +32,12 @@ def _agent(plan: Plan, lane: int) -> Script:
     top = _ceiling(plan, lane) - 2 * reply_tokens - 64
     for turn in range(MAX_TURNS):
         room = top - chat.tokens
-        if turn and room < 48:
+        if turn and room < max(48, top // 25):
             break
-        # Early turns add little and late ones much, so that cheap requests come first.
-        share = min(0.6, (turn + 1) ** 2 / max(1, sum(n * n for n in range(turn + 1, TURNS + 1))))
-        tag = _speak(chat, tools, turn, room * share, room)
+        # Early turns add little and late ones much: cheap requests come first, and few are
+        # spent near the ceiling, where a server without a prefix cache pays for all of each.
+        aim = min(room, top * GROWTH ** min(0, turn - TURNS) / 2)
+        tag = _speak(chat, tools, turn, aim, room)
         if not (yield from chat.send(tag, reply_tokens, {"temperature": _temperature(tag)})):
             break
     yield from chat.compact(reply_tokens)
@@ -73,7 +75,7 @@ def _speak(chat: Conversation, tools: tuple[Tool, ...], turn: int, aim: float, r
     """Add the next tool results or user message, of about `aim` tokens. Returns its tag."""
     rng = chat.rng(f"turn {turn}")
     chars = chat.chars_for(
-        min(max(aim, 60) * rng.uniform(0.7, 1.3), chat.plan.turn_tokens, room * 0.8)
+        min(max(aim, 60) * rng.uniform(0.7, 1.3), chat.plan.turn_tokens, room * 0.9)
     )
     tool, style = rng.choice(tools), rng.random()
     if chat.open_calls:
@@ -83,6 +85,8 @@ def _speak(chat: Conversation, tools: tuple[Tool, ...], turn: int, aim: float, r
     if turn % RECALL_EVERY == RECALL_EVERY - 1:
         chat.say(codewords.QUESTION)
         return "recall"
+    if TURNS - 4 < turn < MAX_TURNS:
+        style = 1.0  # Near the ceiling, every turn adds text.
     if style < 0.15:
         chat.say(fill(rng.choice(prompts.QUESTIONS), rng))
     elif style < 0.55 or not turn:

@@ -24,7 +24,8 @@ class Conversation:
         self.code_word = codewords.draw(self.rng("code word"))
         self.messages: list[Json] = [{"role": "system", "content": system}]
         self.open_calls: list[ToolCall] = []
-        self._turn = 0
+        self._turn = self._counted = self._uncounted_chars = 0
+        self._preamble = ""  # Opens the next user message.
         self._tokens_per_char = plan.profile.tokens_per_char
         self._restart(codewords.plant(self.code_word))
 

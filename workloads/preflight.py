@@ -6,6 +6,7 @@ from collections.abc import Generator
 from random import Random
 
 from workloads.client import Client
+from workloads.conversation import MESSAGE_TOKENS
 from workloads.dialects import DIALECTS, recognise
 from workloads.text.prose import filler
 from workloads.text.toolbox import TOOLS
@@ -42,23 +43,23 @@ def stated_limit(refusal: str) -> int | None:
     return int(match[1]) if (match := STATED_LIMIT.search(refusal)) else None
 
 
-def _ask(text: str, tag: str, max_tokens: int = 8, **params: object) -> Request:
+def _ask(profile: Profile, text: str, tag: str, max_tokens: int = 8, **params: object) -> Request:
     return Request(
         messages=[{"role": "user", "content": text}],
         max_tokens=max_tokens,
         params={"temperature": 0, "seed": 0, **params},
         tag=tag,
-        prompt_estimate=len(text) // 3,
+        prompt_estimate=MESSAGE_TOKENS + round(len(text) * profile.tokens_per_char),
     )
 
 
-def canary() -> Generator[Request, Reply, Reply]:
-    return (yield _ask(QUESTION, CANARY))
+def canary(profile: Profile) -> Generator[Request, Reply, Reply]:
+    return (yield _ask(profile, QUESTION, CANARY))
 
 
 def greet(profile: Profile) -> Generator[Request, Reply, Reply]:
     """Find a plain request that the server takes. Returns its reply, or the first refusal."""
-    reply = first = yield _ask(QUESTION, "greeting", 32)
+    reply = first = yield _ask(profile, QUESTION, "greeting", 32)
     fallbacks = ["max_completion_tokens", *OPTIONAL_FIELDS, "chat"]
     while reply.outcome is Outcome.REFUSED and fallbacks and reply.status not in (401, 403):
         # Give up what the refusal names, else the likeliest of what is left.
@@ -74,7 +75,7 @@ def greet(profile: Profile) -> Generator[Request, Reply, Reply]:
             profile.length_field = choice
         else:
             profile.refused_fields.append(choice)
-        reply = yield _ask(QUESTION, "greeting", 32)
+        reply = yield _ask(profile, QUESTION, "greeting", 32)
     profile.reasons_first = bool(reply.reasoning) or reply.text.lstrip().startswith("<think>")
     return first if reply.outcome is Outcome.REFUSED else reply
 
@@ -82,15 +83,15 @@ def greet(profile: Profile) -> Generator[Request, Reply, Reply]:
 def measure(profile: Profile, greeting: Reply, seed: int, largest: int) -> Script:
     """Fill in the rest of `profile`, with prompts of at most about `largest` tokens."""
     yield from _time(profile, Random(f"{seed}/preflight"), greeting, largest)
-    with_system = _ask(QUESTION, PROBE, 1)
+    with_system = _ask(profile, QUESTION, PROBE, 1)
     with_system.messages.insert(0, {"role": "system", "content": "Be brief."})
     profile.system_role = (yield with_system).outcome is Outcome.COMPLETED
     if profile.chat:
-        reply = yield _ask(QUESTION, PROBE, 2, logprobs=True, top_logprobs=2)
+        reply = yield _ask(profile, QUESTION, PROBE, 2, logprobs=True, top_logprobs=2)
         profile.logprobs = bool(reply.logprobs)
-        profile.tools = yield from _takes_tools(greeting)
+        profile.tools = yield from _takes_tools(profile, greeting)
     if fields := DIALECTS[profile.dialect].full_length(1):
-        reply = yield _ask(QUESTION, PROBE, 1, **fields)
+        reply = yield _ask(profile, QUESTION, PROBE, 1, **fields)
         if reply.outcome is Outcome.REFUSED:
             profile.refused_fields += fields
 
@@ -100,7 +101,7 @@ def _time(profile: Profile, rng: Random, greeting: Reply, largest: int) -> Scrip
         chars = min(chars, int(largest / profile.tokens_per_char))
         # The number up front keeps a warm cache from flattering the speed.
         text = f"Note {rng.getrandbits(32)}. {filler(rng, chars)}\n\n{QUESTION}"
-        reply = yield _ask(text, "timing", 24)
+        reply = yield _ask(profile, text, "timing", 24)
         if reply.outcome is not Outcome.COMPLETED or not reply.chunk_ms:
             return
         if reply.prompt_tokens and greeting.prompt_tokens and not profile.prefill_rate:
@@ -116,11 +117,11 @@ def _time(profile: Profile, rng: Random, greeting: Reply, largest: int) -> Scrip
             return
 
 
-def _takes_tools(greeting: Reply) -> Generator[Request, Reply, bool]:
+def _takes_tools(profile: Profile, greeting: Reply) -> Generator[Request, Reply, bool]:
     """Whether a whole round of tool use is accepted, and not just dropped by the template."""
     tool = TOOLS[0]
     call: Json = {"name": tool.name, "arguments": json.dumps({"path": "README.md"})}
-    request = _ask(QUESTION, PROBE, 1)
+    request = _ask(profile, QUESTION, PROBE, 1)
     request.tools = [tool.schema for tool in TOOLS[:2]]
     reply = yield request
     if reply.outcome is not Outcome.COMPLETED:
@@ -132,10 +133,10 @@ def _takes_tools(greeting: Reply) -> Generator[Request, Reply, bool]:
     ):
         return False
     calls = [{"id": "call00001", "type": "function", "function": call}]
-    history = [
+    history: list[Json] = [
         {"role": "assistant", "content": "", "tool_calls": calls},
         {"role": "tool", "tool_call_id": "call00001", "content": "Billing stores each invoice."},
     ]
-    again = _ask(QUESTION, PROBE, 1)
+    again = _ask(profile, QUESTION, PROBE, 1)
     again.messages, again.tools = [*again.messages, *history], request.tools
     return (yield again).outcome is Outcome.COMPLETED

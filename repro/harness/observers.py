@@ -105,7 +105,7 @@ class Observers:
             answer = f"answers {status}" if status > 0 else "does not answer"
             run.say("probe", f"/health {answer}.")
             await self._dump_stacks()
-        tails = []
+        tails: list[str] = []
         for log in filter(lambda log: log.tail, self.logs):
             tails += log.tail
             fresh, self._excerpted[log] = log.lines - self._excerpted.get(log, 0), log.lines

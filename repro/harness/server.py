@@ -62,6 +62,7 @@ class Server:
         self._process = spawn(command_for(options, port), environment)
         assert self._process.stdout
         self._output = PipeReader(self._process.stdout, on_line)
+        tree.launched = self._process.pid
         tree.add(psutil.Process(self._process.pid))
 
     def poll(self) -> int | None:

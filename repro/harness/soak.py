@@ -120,7 +120,9 @@ async def _examine(
 
 
 async def _still_serves(run: Run, traffic: Traffic, dead: Callable[[], bool]) -> bool:
-    canary = asyncio.create_task(traffic.play("canary", preflight.canary(), lambda: True))
+    canary = asyncio.create_task(
+        traffic.play("canary", preflight.canary(traffic.profile), lambda: True)
+    )
     await run.wait(CANARY_SECONDS, lambda: canary.done() or dead())
     reply = canary.result() if canary.done() else None
     await end_task(canary)

@@ -30,12 +30,12 @@ def questions(count, seed=0):
     """Prompts of mixed lengths that share a beginning."""
     rng = Random(seed)
     shared = filler(rng, 300)
-    return [
-        chat(
-            f"{shared}{filler(rng, rng.randrange(400))}\n\n{fill(rng.choice(prompts.QUESTIONS), rng)}"
-        )
-        for _ in range(count)
-    ]
+
+    def question():
+        own = filler(rng, rng.randrange(400))
+        return chat(f"{shared}{own}\n\n{fill(rng.choice(prompts.QUESTIONS), rng)}")
+
+    return [question() for _ in range(count)]
 
 
 def run(engine, prompts, **sampling):
@@ -50,7 +50,7 @@ def ids(replies):
 
 
 def assert_same_but_for_near_ties(replies, reference):
-    """`reference` holds the top two logprobs, which must all but tie where a reply parts from it."""
+    """`reference` holds the top two logprobs, which must all but tie where a reply differs."""
     for reply, expected in zip(replies, reference, strict=True):
         for got, wanted in zip(reply, expected, strict=False):
             if got.id != wanted.id:

@@ -78,6 +78,7 @@ def test_a_round_of_tool_use(client):
     assert after.usage.prompt_tokens_details.cached_tokens > 1500
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_token_ids_go_in_and_come_out(client, url):
     prompt = post(f"{url}/tokenize", {"messages": ASK})[1]["tokens"]
     extra = {"return_token_ids": True}

@@ -34,7 +34,7 @@ def make_rows(device, counts=COUNTS, lookup=None, strided=False):
 
 
 def call(kernel, module, rows, tokens=WIDTH):
-    """The output, and the pool before and after. A layer's states are a strided part of the pool."""
+    """The output, and the pool before and after. A layer's states are a strided part of it."""
     generator, batch = torch.Generator().manual_seed(1), len(rows.counts)
 
     def random(*shape):

@@ -38,5 +38,5 @@ def plant(names: Iterable[str]) -> "Parts":
         for part, override in module.OVERRIDES.items():
             current = getattr(parts, part)
             merged = type(override.__name__, (override, current), {})
-            parts = replace(parts, **{part: merged})  # type: ignore[arg-type]
+            parts = replace(parts, **{part: merged})
     return parts

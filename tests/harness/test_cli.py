@@ -1,0 +1,130 @@
+import gzip
+import json
+import subprocess
+import sys
+
+import click
+import pytest
+from click.testing import CliRunner
+
+from repro.cli import main, values
+from repro.cli import soak as soak_command
+
+XID = "[12.5] NVRM: Xid (PCI:0000:3B:00): 31, pid=77, name=python3, Ch 00000008\n"
+OOM = "torch.OutOfMemoryError: CUDA out of memory. \x1b]0;title\x07Tried to allocate 2 GiB\n"
+
+
+def invoke(*arguments, **settings):
+    return CliRunner().invoke(main, list(map(str, arguments)), **settings)
+
+
+def test_help_imports_nothing_heavy():
+    code = "import sys, repro.cli; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert not {"torch", "aiohttp", "matplotlib", "rich", "msgspec"} & set(loaded)
+    assert "Containers and other hosts:" in invoke("soak", "--help").output
+
+
+@pytest.mark.parametrize(
+    ("kind", "text", "value"),
+    [
+        (values.DURATION, "90", 90),
+        (values.DURATION, "1h30m", 5400),
+        (values.DURATION, "2 min", 120),
+        (values.COUNT, "200k", 200_000),
+        (values.COUNT, "1.1M", 1_100_000),
+        (values.COUNT, "30,000", 30_000),
+        (values.URL, "localhost:8000/v1/", "http://localhost:8000"),
+        (values.URL, "https://example.org/llm/v1/chat/completions", "https://example.org/llm"),
+    ],
+)
+def test_values_as_people_type_them(kind, text, value):
+    assert kind.convert(text, None, None) == value
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["--duration", "soon"], "such as 90s"),
+        (["--duration", "0"], "above zero"),
+        (["--tokens", "1,5"], "such as 5000"),
+        (["--workload", "agents"], "choose from agent, grow"),
+        (["--extra-body", "[1]"], "JSON object"),
+        (["--header", "nonsense"], "Name: value"),
+        (["--url", "ftp://host"], "should look like"),
+        (["--launch", "server"], "{port}"),
+        (["--url", "localhost:1", "--defect", "x"], "embedded engine"),
+        (["--url", "localhost:1", "--stop", "x"], "never stop"),
+    ],
+)
+def test_bad_usage_gets_the_way_out(arguments, words):
+    result = invoke("soak", *arguments)
+    assert result.exit_code == 2 and words in result.output
+
+
+def test_a_folder_that_holds_anything_is_left_alone(tmp_path):
+    (tmp_path / "notes.txt").write_text("mine")
+    result = invoke("soak", "--out", tmp_path)
+    assert result.exit_code == 2 and "not empty" in result.output
+    assert [path.name for path in tmp_path.iterdir()] == ["notes.txt"]
+
+
+def test_a_config_file_sets_options_and_the_command_line_wins(tmp_path):
+    path = tmp_path / "soak.toml"
+    path.write_text(
+        '\ufeffflags = "--a 1"\nseed = 1\nheader = {X-Team = "a"}\nworkload = ["grow"]\n'
+        '[budget]\nduration = "2m"\ntokens = 5000\n[extra-body]\ntop_k = 20\n'
+    )
+    given = soak_command.make_context("soak", ["--config", str(path), "--seed", "2"]).params
+    assert {name: value for name, value in given.items() if value} == {
+        "flags": ("--a", "1"),
+        "seed": 2,
+        "header": (("X-Team", "a"),),
+        "workload": ("grow",),
+        "duration": 120,
+        "tokens": 5000,
+        "extra_body": {"top_k": 20},
+    }
+    path.write_text("durration = 5\n")
+    with pytest.raises(click.BadParameter, match="Did you mean `duration`"):
+        soak_command.make_context("soak", ["--config", str(path)])
+
+
+@pytest.mark.parametrize(
+    "save",
+    [
+        str.encode,
+        lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
+        lambda text: text.encode("utf-16"),
+        lambda text: gzip.compress(text.encode()),
+    ],
+)
+def test_scan_reads_logs_however_they_were_saved(tmp_path, save):
+    (tmp_path / "log").write_bytes(save(f"{XID}quiet\n{OOM}"))
+    result = invoke("scan", "--json", tmp_path / "log")
+    kernel, engine = map(json.loads, result.output.splitlines())
+    assert result.exit_code == 1
+    assert [kernel[key] for key in ("line", "kind", "xid", "pci", "pid", "process")] == [
+        1, "xid", 31, "0000:3b:00", 77, "python3",
+    ]  # fmt: skip
+    assert (engine["line"], engine["kind"], engine["cause"]) == (3, "fatal", "out_of_memory")
+
+
+def test_scan_in_words_from_standard_input_and_past_a_missing_file(tmp_path):
+    def scan(text, *files):
+        command = [sys.executable, "-m", "repro", "scan", *files]
+        return subprocess.run(command, input=text, capture_output=True, text=True)
+
+    result = scan(XID + OOM, tmp_path / "absent", "-")
+    assert result.returncode == 2 and "cannot read" in result.stderr
+    assert "-:1: xid (GPU 0000:3b:00, process python3, pid 77): Xid 31: a kernel" in result.stdout
+    assert "\x1b" not in result.stdout
+    assert scan("all is well\n", "-").returncode == 0
+
+
+def test_doctor_gives_a_remedy_for_all_that_is_missing():
+    lines = invoke("doctor").output.splitlines()
+    assert {"kernel", "NVML", "py-spy"} <= {line.split()[1] for line in lines}
+    assert sum(line.startswith("no ") for line in lines) == sum(
+        line.startswith(" ") for line in lines
+    )

@@ -1,0 +1,122 @@
+"""Response bodies, from sound and from broken servers."""
+
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from workloads.preflight import stated_limit
+from workloads.reading import ReplyReader, classify, error_message
+from workloads.types import Outcome, Reply
+
+
+def event(**choice):
+    return f"data: {json.dumps({'choices': [choice]}, ensure_ascii=False)}\n\n"
+
+
+def read(body, cuts=()):
+    body = body if isinstance(body, bytes) else body.encode()
+    reader = ReplyReader(Reply(outcome=Outcome.COMPLETED))
+    edges = [0, *sorted(cuts), len(body)]
+    for start, end in zip(edges, edges[1:], strict=False):  # noqa: RUF007
+        if body[start:end]:
+            reader.feed(body[start:end], 1)
+    reader.finish(1)
+    return reader.reply
+
+
+STREAM = (
+    ": keep-alive\n\n"
+    + event(delta={"role": "assistant", "content": None})
+    + event(delta={"reasoning_content": "hm"})
+    + 'event: message\nid: 4\ndata:{"choices": [\ndata: {"delta": {"content": "Grü"}}]}\n\n'
+    + event(delta={"content": "ße 世界"}, finish_reason="")
+    + event(delta={}, finish_reason="stop")
+    + 'data: {"choices": [], "usage": {"prompt_tokens": 9, "completion_tokens": 5}}\n\n'
+    + "data: [DONE]"
+)
+
+
+@given(st.sampled_from(["\n", "\r\n", "\r"]), st.lists(st.integers(0, len(STREAM))))
+def test_any_legal_framing_cut_anywhere_reads_the_same(ending, cuts):
+    reply = read("\ufeff" + STREAM.replace("\n", ending), cuts)
+    assert (reply.text, reply.reasoning, reply.finish_reason) == ("Grüße 世界", "hm", "stop")
+    assert (reply.prompt_tokens, reply.generated, len(reply.chunk_ms)) == (9, 5, 3)
+    assert reply.done_marker and reply.malformed is None
+
+
+@given(
+    st.binary()
+    | st.recursive(st.none() | st.integers() | st.text(), st.lists).map(json.dumps).map(str.encode)
+)
+def test_no_data_makes_the_reader_fail_or_invent_a_reply(data):
+    assert read(b"data: " + data + b"\n\n").finish_reason is None
+
+
+def test_tool_calls_are_joined_from_parts_and_told_apart():
+    parts = [
+        {"index": 0, "id": "a", "function": {"name": "read", "arguments": '{"p"'}},
+        {"index": 0, "function": {"arguments": ": 1}"}},
+        {"index": 0, "id": "b", "function": {"name": "list", "arguments": {"q": 2}}},
+    ]
+    calls = read("".join(event(delta={"tool_calls": [part]}) for part in parts)).tool_calls
+    assert [(c.id, c.name, c.arguments) for c in calls] == [
+        ("a", "read", '{"p": 1}'),
+        ("b", "list", '{"q": 2}'),
+    ]
+
+
+def test_oddities_that_are_no_fault():
+    infinite = read(event(text="a", logprobs={"token_logprobs": [float("-inf"), -1.0]}))
+    assert (infinite.logprobs, infinite.malformed) == ([None, -1.0], None)
+    whole = read(json.dumps({"choices": [{"message": {"content": "hi"}, "finish_reason": "stop"}]}))
+    assert (whole.text, whole.done_marker) == ("hi", True)
+    packed = read((event(text="a") + event(text="b")).replace("\n\n", "\n") + "data: [DONE]\n")
+    assert (packed.text, packed.done_marker, packed.malformed) == ("ab", True, None)
+
+
+@pytest.mark.parametrize(
+    ("body", "words"),
+    [
+        (event(delta={"content": 5}), "wrong shape"),
+        (b'data: {"choices": [{"text": "\xff"}]}\n\n', "not JSON"),
+        ("<html>Bad gateway</html>", "no event"),
+        (event(text="a", finish_reason="stop") + event(text="b"), "after the finish"),
+    ],
+)
+def test_what_is_not_the_protocol(body, words):
+    assert words in read(body).malformed
+
+
+@pytest.mark.parametrize(
+    ("status", "body", "outcome"),
+    [
+        (
+            400,
+            b'{"object": "error", "message": "The input is longer than the context length"}',
+            "too_long",
+        ),
+        (400, b'{"detail": "bad tools"}', "refused"),
+        (429, b"", "busy"),
+        (503, b'{"error": {"message": "The request queue is full."}}', "busy"),
+        (503, b"engine dead", "error"),
+        (500, b'{"error": {"message": "Context size has been exceeded."}}', "error"),
+    ],
+)
+def test_refusals_are_told_from_errors(status, body, outcome):
+    assert classify(status, error_message(body)) == outcome
+
+
+def test_recorded_streams_of_real_servers(fixtures):
+    replies = {path.stem: read(path.read_bytes()) for path in (fixtures / "streams").glob("*.sse")}
+    assert [reply.malformed for reply in replies.values()] == [None] * len(replies)
+    assert replies["llamacpp-error-mid-stream"].error == "Context size has been exceeded."
+    assert replies["llamacpp-chat-logprobs"].cached_tokens == 36
+    assert len(replies["llamacpp-completion-logprobs"].logprobs) == 3
+    assert replies["llamacpp-reasoning"].reasoning.startswith("Easy")
+    assert replies["llamacpp-tool-call"].tool_calls[0].name == "get_weather"
+    assert replies["ollama-chat-logprobs-usage"].generated == 6
+    assert not replies["ollama-repeat-cutoff"].done_marker
+    refusal = error_message((fixtures / "streams/llamacpp-overlong-400.json").read_bytes())
+    assert (classify(400, refusal), stated_limit(refusal)) == (Outcome.TOO_LONG, 512)

@@ -1,0 +1,185 @@
+"""The monitors against files, commands and a stand-in for NVML."""
+
+import asyncio
+from types import SimpleNamespace
+
+import pynvml
+import pytest
+
+from monitors import nvml
+from monitors.group import MonitorGroup
+from monitors.kernel import KernelLog, KmsgSource
+from monitors.kernel_lines import KernelFinding
+from monitors.metrics import Metrics
+from monitors.ownership import Ownership
+from monitors.processes import ProcessTree
+from monitors.sources import CommandSource, FileSource, unseen
+
+A, B = "0000:3b:00", "0000:5e:00"
+
+
+def ownership(**facts):
+    tree = ProcessTree()
+    tree.ids, tree.names = {50, 51}, {"python3"}
+    tree.is_server = facts.pop("is_server", True)
+    return Ownership(tree, **{"host_pids": True} | facts)
+
+
+@pytest.mark.parametrize(
+    ("facts", "finding", "owner"),
+    [
+        ({}, {"pid": 51}, "ours"),
+        ({}, {"pid": 99, "process": "python3"}, "other"),
+        ({"remote": True}, {"pid": 51}, "other"),
+        ({"remote": True, "foreign_log": True, "is_server": False}, {"pid": 9}, "ours"),
+        ({"is_server": False}, {"pid": 99}, "unclear"),
+        ({"is_server": False, "named_gpus": {A}}, {"pid": 99}, "ours"),
+        ({"is_server": False, "named_gpus": {B}}, {"pid": 99}, "other"),
+        ({"named_gpus": {A}, "gpu_users": {A: {50, 99}}}, {"pid": 99}, "other"),
+        ({"gpu_users": {A: {50}}}, {}, "ours"),
+        ({"gpu_users": {A: {50, 99}}}, {}, "unclear"),
+        ({"gpu_users": {A: {99}, B: {50}}}, {"xid": 79}, "other"),
+        ({"gpu_users": {A: {50, 99}}}, {"xid": 119, "pid": 7, "process": "nvidia-smi"}, "ours"),
+        ({"host_pids": False}, {"pid": 99, "process": "trainer"}, "other"),
+        ({"host_pids": False}, {"pid": 99, "process": "python3"}, "unclear"),
+        ({"host_pids": False, "gpu_users": {A: {50}}}, {"pid": 99, "process": "python3"}, "ours"),
+        ({"named_gpus": {A}}, {"kind": "oom_kill", "pid": 99, "pci": None}, "other"),
+    ],
+)
+def test_whose_xid_it_is(facts, finding, owner):
+    finding = KernelFinding(**{"kind": "xid", "xid": 31, "pci": A} | finding)
+    assert ownership(**facts).decide(finding)[0] == owner
+
+
+async def eventually(condition):
+    async with asyncio.timeout(30):
+        while not condition():
+            await asyncio.sleep(0.01)
+
+
+async def following(source):
+    history, lines = [], []
+    await source.open(history.append)
+    return history, lines, asyncio.create_task(source.follow(lines.append))
+
+
+def test_a_file_is_followed_through_truncation_and_rotation(tmp_path):
+    async def scenario():
+        path = tmp_path / "log"
+        path.write_text("an old line\n")
+        source = FileSource(path)
+        history, lines, task = await following(source)
+        path.write_text("cut\n")
+        await eventually(lambda: lines)
+        path.rename(tmp_path / "log.1")
+        path.write_text("rotated, and longer than before\n")
+        await eventually(lambda: lines[1:])
+        task.cancel()
+        source.close()
+        return history, lines
+
+    assert asyncio.run(scenario()) == (["an old line"], ["cut", "rotated, and longer than before"])
+
+
+@pytest.mark.parametrize("command", ["cat", "tail -f"])
+def test_a_command_gives_only_new_lines_whether_it_ends_or_not(tmp_path, command):
+    async def scenario():
+        path = tmp_path / "log"
+        path.write_text("same\n")
+        source = CommandSource(f"{command} {path}")
+        source.FIRST_OUTPUT = 30
+        history, lines, task = await following(source)
+        with path.open("a") as file:
+            file.write("new\nsame\n")
+        await eventually(lambda: lines[1:])
+        task.cancel()
+        source.close()
+        return history, lines
+
+    assert asyncio.run(scenario()) == (["same"], ["new", "same"])
+
+
+def test_a_ring_buffer_that_has_dropped_its_oldest_lines():
+    assert unseen(list("abcd"), list("cdef")) == list("ef")
+    assert unseen(list("ab"), list("xy")) == list("xy")
+
+
+def test_kmsg_records():
+    events = []
+    source = KmsgSource(events.append)
+    assert source.text_of(b"4,7,100,c;NVRM: one\\x0atwo\n SUBSYSTEM=pci\n") == "NVRM: one two"
+    assert source.text_of(b"12,8,101,-;NVRM: Xid written by a user\n") is None
+    source.text_of(b"6,12,102,-;later\n")
+    assert [event.text for event in events] == ["3 kernel log records were overwritten unread."]
+
+
+def test_a_monitor_that_cannot_run_says_why():
+    events = []
+    monitor = KernelLog(events.append, ownership(), "echo not permitted; exit 1")
+    asyncio.run(MonitorGroup(events.append).start(monitor))
+    assert not events[0].data["working"] and "status 1: not permitted" in events[0].text
+
+
+@pytest.mark.parametrize(
+    ("counts", "restarts"), [([1, 2, 3, 4, 5, 0, 1], 1), ([9, 1, 9, 9, 9, 9, 1], 0)]
+)
+def test_counters_that_fall_mean_a_restart_unless_replicas_take_turns(counts, restarts):
+    items = []
+    monitor = Metrics(items.append, None)
+    for count in counts:
+        monitor.take(f"vllm:generation_tokens_total {count}\n")
+    assert sum(getattr(item, "kind", "") == "restart" for item in items) == restarts
+
+
+@pytest.fixture
+def card(monkeypatch):
+    """One GeForce-like card: most calls are not supported."""
+    card = SimpleNamespace(xids=[], ecc=3)
+
+    def unsupported(*_):
+        raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
+
+    def wait(*_):
+        if not card.xids:
+            raise pynvml.NVMLError(pynvml.NVML_ERROR_TIMEOUT)
+        return SimpleNamespace(eventData=card.xids.pop(), device=0)
+
+    for name in dir(pynvml):
+        if name.startswith("nvmlDeviceGet"):
+            monkeypatch.setattr(pynvml, name, unsupported)
+    answers = {
+        "Init": None, "SystemGetDriverVersion": "580", "DeviceGetCount": 1,
+        "DeviceGetHandleByIndex": 0, "DeviceGetName": b"Card", "DeviceGetUUID": "GPU-abc123",
+        "DeviceGetPciInfo": SimpleNamespace(busId="00000000:3B:00.0"), "EventSetCreate": "set",
+        "DeviceGetSupportedEventTypes": 0xFF9F, "DeviceRegisterEvents": None,
+        "DeviceGetTemperature": 61, "DeviceGetComputeRunningProcesses": [SimpleNamespace(pid=50)],
+    }  # fmt: skip
+    for name, answer in answers.items():
+        monkeypatch.setattr(pynvml, f"nvml{name}", lambda *_, answer=answer: answer)
+    monkeypatch.setattr(pynvml, "nvmlEventSetWait_v2", wait)
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetTotalEccErrors", lambda *_: card.ecc)
+    return card
+
+
+def test_nvml_reads_what_it_can_and_reports_only_new_errors(card):
+    items = []
+    monitor = nvml.Nvml(items.append, ownership())
+
+    def faults():
+        return {(item.kind, item.data["owner"]) for item in items if item.source == "nvml"}
+
+    async def scenario():
+        group = MonitorGroup(items.append)
+        await group.start(monitor)
+        assert not faults()
+        card.xids.append(31)
+        card.ecc += 1
+        await eventually(lambda: len(faults()) == 2)
+        await group.stop()
+
+    asyncio.run(scenario())
+    assert (items[0].device, items[0].values) == (A, {"temperature": 61, "ecc_uncorrected": 3})
+    assert faults() == {("xid", "ours"), ("ecc", "ours")}
+    assert nvml.resolve_gpus(["0", "GPU-abc", "5E:00.0"], monitor.gpus) == {A, B}
+    with pytest.raises(ValueError, match="PCI address"):
+        nvml.resolve_gpus(["1"], monitor.gpus)

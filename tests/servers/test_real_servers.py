@@ -1,0 +1,69 @@
+"""Short soaks of real llama.cpp and vLLM. The scripts beside this install them on first use."""
+
+import json
+import os
+import signal
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.running import all_gone, finish, kinds, recorded, repro, soak, until
+
+pytestmark = pytest.mark.servers
+HERE = Path(__file__).parent
+LLAMA = ("--launch", f"{HERE / 'llama-server.sh'} {{port}}")
+VLLM = ("--launch", f"VLLM_WORKER_MULTIPROC_METHOD=fork {HERE / 'vllm-server.sh'} {{port}}")
+FIRST_USE = 1200
+
+
+def read_back(folder):
+    run = json.loads((folder / "run.json").read_text())
+    return run["server"], run["flags"]
+
+
+def signalled(folder, target, name, number):
+    """Soak, and send one of the server's processes a signal once agent traffic flows."""
+    with repro("soak", "--seed", 0, "--out", folder, "--duration", "10m", *target) as process:
+        until(lambda: recorded(folder, "requests.jsonl", '"workload":"agent"'), process, FIRST_USE)
+        tree = psutil.Process(process.pid).children(recursive=True)
+        (victim,) = (child for child in tree if child.name().startswith(name))
+        os.kill(victim.pid, number)
+        status, summary, _ = finish(process, folder, 600)
+    assert status == 1 and all_gone(tree)
+    return summary, [entry["text"] for entry in summary["faults"][0]["evidence"]]
+
+
+def test_llama_cpp_is_clean(tmp_path):
+    status, summary, _ = soak(tmp_path, *LLAMA, "--tokens", 900, timeout=FIRST_USE)
+    server, flags = read_back(tmp_path)
+    assert (status, summary["verdict"]) == (0, "clean")
+    assert (server["dialect"], flags["max_context"]) == ("llamacpp", 2048)
+
+
+@pytest.mark.parametrize(("number", "kind"), [(signal.SIGKILL, "crash"), (signal.SIGSTOP, "hang")])
+def test_llama_cpp_killed_or_stopped(tmp_path, number, kind):
+    summary, _ = signalled(tmp_path, LLAMA, "llama-server", number)
+    assert kinds(summary) == [kind]
+
+
+def test_vllm_is_clean_and_its_flags_are_read_back(tmp_path):
+    asked = ("--no-async-scheduling", "--enable-auto-tool-choice", "--tool-call-parser", "hermes")
+    status, summary, _ = soak(tmp_path, *VLLM, "--tokens", "8k", "--", *asked, timeout=FIRST_USE)
+    server, flags = read_back(tmp_path)
+    assert (status, summary["verdict"]) == (0, "clean")
+    assert (server["dialect"], server["version"]) == ("vllm", "0.35.0")
+    expected = {"async_scheduling": False, "prefix_caching": True, "block_size": 64}
+    assert flags.items() >= expected.items()
+
+
+def test_vllm_crashes_although_it_exits_0(tmp_path):
+    summary, evidence = signalled(tmp_path, VLLM, "VLLM::EngineCor", signal.SIGKILL)
+    assert kinds(summary) == ["crash"]
+    assert "The server exited with status 0." in evidence
+
+
+def test_vllm_hangs_behind_a_green_health_check(tmp_path):
+    summary, evidence = signalled(tmp_path, VLLM, "VLLM::EngineCor", signal.SIGSTOP)
+    assert kinds(summary) == ["hang"]
+    assert "/health answers 200." in evidence
