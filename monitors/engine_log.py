@@ -5,11 +5,17 @@ from dataclasses import replace
 
 from monitors import settings, stat_lines
 from monitors.fatal_lines import Fatal, FatalReader
+from monitors.fatal_rules import QUOTES_A_REQUEST
 from monitors.lines import plain, unwrap
 from monitors.sources import OnLine, Source
 from monitors.types import Event, Sample, Sink
 
 TAIL_LINES = 120
+
+
+def _own_words(line: str) -> str:
+    message = unwrap(line)[1]
+    return "" if QUOTES_A_REQUEST.search(message) else message
 
 
 class LogReader:
@@ -29,7 +35,7 @@ class LogReader:
 
     def history(self, line: str) -> None:
         """An old line tells how the server was started, but its faults are not this run's."""
-        self._note_settings(unwrap(plain(line))[1])
+        self._note_settings(_own_words(plain(line)))
 
     def live(self, line: str) -> None:
         if self._keep:
@@ -37,7 +43,7 @@ class LogReader:
         self.lines += 1
         line = plain(line)
         self.tail.append(line[:1000])
-        message = unwrap(line)[1]
+        message = _own_words(line)
         self._note_settings(message)
         if values := stat_lines.load(message):
             self._sink(Sample("log", values))
@@ -58,11 +64,15 @@ class LogReader:
 
 
 class EngineLog:
-    def __init__(self, name: str, source: Source, reader: LogReader) -> None:
-        self.name, self._source, self._reader = name, source, reader
+    """`stale` says that what the source already holds is an earlier boot's, with other flags."""
+
+    name = "engine log"
+
+    def __init__(self, source: Source, reader: LogReader, stale: bool = False) -> None:
+        self._source, self._reader, self._stale = source, reader, stale
 
     async def open(self) -> str:
-        return await self._source.open(self._reader.history)
+        return await self._source.open((lambda _: None) if self._stale else self._reader.history)
 
     async def run(self) -> None:
         await self._source.follow(self._reader.live)

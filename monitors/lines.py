@@ -12,6 +12,8 @@ _WRAPPERS = (
     r"\[pod/[^\]]+\] ",  # kubectl --prefix
     rf"(?:{_ISO_TIME}|\S+ +\d+ \d\d:\d\d:\d\d(?:\.\d+)?) \S+ [\w.@-]+(?:\[\d+\])?: ",  # journal
     rf"{_ISO_TIME} (?:std(?:out|err) [FP] )?",  # docker -t, CRI
+    r"(?:\d{4}-\d\d-\d\d )?\d\d:\d\d:\d\d(?:[.,]\d+)?(?: \| | )",  # Docker Desktop, ts
+    r"\[\d\d-\d\d \d\d:\d\d:\d\d\] |[\w.-]+\[\d+\]: ",
     r"\([\w:. -]+ pid=\d+[^)]*\) ",  # vLLM's processes, Ray
     r"\[rank\d+\]: ?",
     r"\[ ?\d{4,5}\] ",  # llama.cpp's router
@@ -20,9 +22,9 @@ _WRAPPED = re.compile(f"(?:{'|'.join(_WRAPPERS)})+")
 _LOGGER = re.compile(
     r"(?P<python>DEBUG|INFO|WARNING|ERROR|CRITICAL) \d\d-\d\d [\d:.]+ \[?[\w./-]+:\d+\] ?"
     r"|\[\d{4}-\d\d-\d\d [\d:.,]+[^\]]*\] ?(?:(?P<sglang>DEBUG|INFO|WARNING|ERROR) \S+: )?"
-    r"|\d+\.\d\d\.\d{3}\.\d{3} (?P<ggml>[DIWE]) "
+    r"|(?:\d+\.\d\d\.\d{3}\.\d{3} )?(?P<ggml>[DIWE]) "
     r"|time=\S+ level=(?P<go>[A-Z]+) "
-    r"|(?P<bare>DEBUG|INFO|WARNING|WARN|ERROR)\b:? *"
+    r"|(?:- (?:[\w.]+ - )?|\[)?(?P<bare>DEBUG|INFO|WARNING|WARN|ERROR)\b(?:[:\]]| -)? *"
     r"|\[?(?P<glog>[IWE])\d{4} [\d:.]+ "
 )
 

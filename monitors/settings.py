@@ -59,7 +59,7 @@ _PAIR = re.compile(
     r"('[^']*'|\"[^\"]*\"|[^,\s)}]+)"
 )
 _DRAFT_MODEL = re.compile(
-    r"(SpeculativeConfig\([^)]*?)model='[^']*'|(_config['\"]: \{[^}]*?)'model': '[^']*'"
+    r"(SpeculativeConfig\([^)]{0,200}?)model='[^']*'|(_config['\"]: \{[^}]{0,400}?)'model': '[^']*'"
 )
 _LISTING = re.compile(
     r"with config: |non-default args|args: Namespace|server_args=|max_total_num_tokens="
@@ -75,9 +75,9 @@ _PHRASES: tuple[tuple[str, re.Pattern[str], Callable[[str], object]], ...] = tup
         ("max_context", r"new slot, n_ctx = (\d+)", int),
         ("max_sequences", r"\bn_slots = (\d+)", int),
         ("prefill_chunk", r"Chunked prefill is enabled with max_num_batched_tokens=(\d+)", int),
-        ("prefill_chunk", r"llama_context: n_batch *= (\d+)", int),
+        ("prefill_chunk", r"llama_(?:context|new_context_with_model): n_batch *= (\d+)", int),
         ("block_size", r"Setting (?:attention|kv cache) block size to (\d+)", int),
-        ("quantization", r"print_info: file type *= (.+)", str),
+        ("quantization", r"(?:print_info: file type|print_meta: model ftype) *= (.+)", str),
         ("async_scheduling", r"Asynchronous scheduling is (enabled|disabled)", "enabled".__eq__),
         ("async_scheduling", r"Async scheduling\b.{0,120}(will be|is) disabled", lambda _: False),
         ("async_scheduling", r"Overlap scheduler (?:is|will be) (disabled)", lambda _: False),

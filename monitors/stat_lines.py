@@ -2,14 +2,16 @@
 
 import re
 
-_NUMBER = r"(\d+(?:\.\d+)?)"
+# A decimal comma too: llama.cpp prints in the user's locale.
+_NUMBER = r"(?<![\d.])(\d{1,15}(?:[.,]\d{1,15})?)"
+LONGEST_LINE = 2000
 
 
 def _fields(*entries: tuple[str, str]) -> list[tuple[str, re.Pattern[str]]]:
     return [(name, re.compile(pattern.replace("#N", _NUMBER))) for name, pattern in entries]
 
 
-_HINT = re.compile(r"throughput|eval time|[Aa]ccept|#running-req")
+_HINT = re.compile(r"throughput|eval time|[Aa]ccept|#running-req|hit rate")
 _LOAD = _fields(
     ("prompt_tps", r"(?:Avg prompt throughput|input throughput \(token/s\)): #N"),
     ("generation_tps", r"(?:Avg generation throughput|gen throughput \(token/s\)): #N"),
@@ -35,9 +37,9 @@ _PER_POSITION = re.compile(r"Per-position acceptance rate: ((?:\d\.\d+(?:, )?)+)
 
 def _read(fields: list[tuple[str, re.Pattern[str]]], message: str) -> dict[str, float]:
     values = {}
-    for name, pattern in fields if _HINT.search(message) else ():
+    for name, pattern in fields if len(message) < LONGEST_LINE and _HINT.search(message) else ():
         if match := pattern.search(message):
-            value = float(match[match.lastindex or 1])
+            value = float(match[match.lastindex or 1].replace(",", "."))
             values[name] = round(value / 100, 6) if match[0].endswith("%") else value
     return values
 

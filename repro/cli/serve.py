@@ -52,7 +52,12 @@ from repro.engine.defects import DEFECTS
     type=click.IntRange(1),
     help="Prompt tokens a step.  [default: 2048 when idle, 512 while others decode]",
 )
-@click.option("--enforce-eager", is_flag=True, expose_value=False, help="Use no CUDA graphs.")
+@click.option(
+    "--enforce-eager",
+    is_flag=True,
+    expose_value=False,
+    help="Use no CUDA graphs. Accepted as in vLLM; this engine always runs eagerly.",
+)
 @click.option(
     "--stall-ms",
     type=click.FloatRange(0, 1000),

@@ -50,8 +50,7 @@ class ThreadStream:
     """A worker thread stands in for the device. As there, an error is sticky and surfaces late."""
 
     def __init__(self) -> None:
-        # One torch thread: the other core belongs to the host side and to whoever drives it.
-        self._worker = ThreadPoolExecutor(1, "device", torch.set_num_threads, (1,))
+        self._worker = ThreadPoolExecutor(1, "device", self._set_up)
         self._error: Exception | None = None
 
     def enqueue(self, work: Work) -> None:
@@ -67,6 +66,11 @@ class ThreadStream:
 
     def stall(self, seconds: float) -> None:
         self.enqueue(lambda: time.sleep(seconds))
+
+    @staticmethod
+    def _set_up() -> None:
+        torch.set_num_threads(1)  # The other core is for the host side, and whoever drives it.
+        torch.set_flush_denormal(True)  # Sharp attention over a long context is full of them.
 
     def _run(self, work: Work) -> None:
         if self._error is None:

@@ -14,14 +14,13 @@ from monitors.metrics import Metrics
 from monitors.nvml import Nvml, resolve_gpus
 from monitors.ownership import Ownership
 from monitors.processes import Processes, ProcessTree
-from monitors.sources import CommandSource, FileSource, Source, run_briefly
+from monitors.sources import CommandSource, FileSource, run_briefly
 from repro.harness.options import SetupError
 from repro.harness.run import Run
 from repro.harness.server import port_of
 from workloads.client import Client
 from workloads.dialects import DIALECTS
 
-ENGINE_LOG = "engine log"
 MAX_DUMPS = 8
 
 
@@ -65,14 +64,17 @@ class Observers:
 
     async def watch_logs(self) -> None:
         options = self._run.options
-        sources: list[Source] = [FileSource(Path(options.log))] if options.log else []
+        logs = []
+        if options.log:
+            logs.append(EngineLog(FileSource(Path(options.log)), self.new_log(), self._launched))
         if options.log_cmd:  # A container that we launch may not exist yet.
-            sources.append(CommandSource(options.log_cmd, may_fail_at_first=self._launched))
+            source = CommandSource(options.log_cmd, may_fail_at_first=self._launched)
+            logs.append(EngineLog(source, self.new_log()))
         if self._launched:
-            self._group.report(ENGINE_LOG, True, "the server's output")
-        elif not sources:
-            self._group.report(ENGINE_LOG, False, "give --log FILE or --log-cmd COMMAND")
-        await self._group.start(*(EngineLog(ENGINE_LOG, s, self.new_log()) for s in sources))
+            self._group.report(EngineLog.name, True, "the server's output")
+        elif not logs:
+            self._group.report(EngineLog.name, False, "give --log FILE or --log-cmd COMMAND")
+        await self._group.start(*logs)
 
     async def watch_server(self) -> None:
         """Once it is ready. May be called again, for the monitors that could not start before."""

@@ -32,6 +32,7 @@ LINES = {
     "traps: llama-server[61] trap invalid opcode ip:55 sp:7f error:0": ("segfault", None, None, 61, "llama-server"),
     "traps: ollama[62] general protection fault ip:55 sp:7f error:0": ("segfault", None, None, 62, "ollama"),
     "amdgpu 0000:03:00.0: amdgpu: MES failed to respond to msg=REMOVE_QUEUE": ("amdgpu", None, "0000:03:00", None, None),
+    "amdgpu 0000:03:00.0: amdgpu: 0 uncorrectable hardware errors detected in umc block": None,
     "r8169 0000:05:00.0 eth0: RTL8125B, XID 641, IRQ 130": None,
     "python3 invoked oom-killer: gfp_mask=0x100cca, order=0": None,
     "oom_reaper: reaped process 91 (python3), now anon-rss:0kB": None,

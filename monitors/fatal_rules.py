@@ -1,0 +1,121 @@
+"""What the fatal lines of vLLM, SGLang, llama.cpp, Ollama and their kin look like."""
+
+import re
+from dataclasses import dataclass
+
+CUDA_CAUSES = ("illegal_memory", "device_assert", "cuda_error")
+
+
+@dataclass(frozen=True)
+class Rule:
+    cause: str
+    pattern: re.Pattern[str]
+    deadly: bool  # The line says, or implies, that a process ends.
+
+
+def _rule(cause: str, *patterns: str, deadly: bool = True) -> Rule:
+    return Rule(cause, re.compile("|".join(patterns)), deadly)
+
+
+_GPU_ERROR = r"(?:CUDA|HIP|ROCm|MUSA|Cuda|cuda)(?: runtime| driver)? [Ee]rror|Error \[CUDA\]"
+_OWN_UNIT = r"(?:vllm|sglang|llama|llm|infer)[\w@.-]{0,40}\.service: Main process exited, "
+
+ANNOUNCEMENTS = _rule(
+    "exception",
+    r"EngineCore(?:_\w+)? (?:encountered a fatal error|failed to start|hit an exception)",
+    r"(?:WorkerProc|Scheduler|TpModelWorkerClient|Manager|Controller) hit an exception",
+    r"WorkerProc (?:failed to start|initialization failed)|Engine core initialization failed",
+    r"died unexpectedly|[Ee]ngine core exited unexpectedly|crashed with exit code (?!-15\b|0)",
+    r"EngineDeadError\b|Engine (?:background task failed|process failed to start)",
+    r"^Process [\w:-]+:$|Received sigquit|SIGQUIT received|scheduler is dead",
+    r"terminate called (?:after|without)|terminating (?:due to|with) uncaught exception",
+    r"^panic: |^fatal error: |Fatal Python error|unexpectedly failed with (?:an )?exit ?code",
+    r"llama[- ](?:server|runner) terminated|process has terminated|process no longer running",
+    r"model runner has unexpectedly stopped|exiting due to model loading error",
+    r"^main: error: unable to load model",
+    rf"{_OWN_UNIT}code=exited, status=(?!0/|130/|143/)",
+)
+# The first match wins, so the specific comes first.
+RULES = (
+    _rule(
+        "illegal_memory",
+        r"illegal memory access",
+        r"(?:cuda|hip)ErrorIllegalAddress|CUDA_ERROR_ILLEGAL_ADDRESS",
+        r"Memory access fault by GPU|HSA_STATUS_ERROR_MEMORY_(?:APERTURE_VIOLATION|FAULT)",
+        deadly=False,
+    ),
+    _rule(
+        "device_assert",
+        r"device-side assert triggered",
+        r"block: \[[\d,]+\], thread: \[[\d,]+\] Assertion",
+        deadly=False,
+    ),
+    _rule(
+        "out_of_memory",
+        r"OutOfMemoryError\b|(?:CUDA|HIP|XPU) out of memory|ErrorOutOf(?:Device)?Memory",
+        rf"(?:{_GPU_ERROR}|Cuda failure|cudaMalloc failed|Error: ).{{0,60}}out of memory",
+        r"CUBLAS_STATUS_ALLOC_FAILED|CUDA_ERROR_OUT_OF_MEMORY|^MemoryError\b|std::bad_alloc",
+        r"No available memory for the cache blocks|memory allocation of size \d+ failed",
+        r"(?:unable|failed) to allocate (?:\w+ )?buffer",
+        deadly=False,
+    ),
+    _rule(
+        "cuda_error",
+        rf"(?:{_GPU_ERROR})(?::|\"|$| in | \d| ')",
+        r"CU(?:BLAS|DNN)_STATUS_(?:EXECUTION_FAILED|INTERNAL_ERROR)|ErrorDeviceLost|DeviceLostError",
+        r"aborting with error ?: HSA_STATUS_ERROR|kernel \w+ has no device code",
+        deadly=False,
+    ),
+    _rule(
+        "nccl",
+        r"Watchdog caught collective operation timeout",
+        r"NCCL [Ee]rror(?::| in)|DistBackendError: |NCCL communicator was aborted",
+        r"ProcessGroupNCCL's watchdog got stuck",
+    ),
+    _rule(
+        "watchdog",
+        r"[Ww]atchdog timeout \((?!.*soft=True)",
+        r"RPC call to \S+ timed out|Engine iteration timed out",
+    ),
+    _rule(
+        "assertion",
+        r"GGML_ASSERT(?:\(.*\)(?: failed|: )|: )",
+        r"\.(?:c|cc|cpp|cu|cuh|h|hpp|m):\d+: fatal error",
+        r"^\S*/(?:ggml|llama|server|common)[\w-]*\.(?:c|cpp|cu):\d+: (?!.*(?i:warn|note))\S",
+        r"[Aa]ssertion [`'\"].{0,400}['\"] failed|\[ERROR\].{0,400}Assertion failed",
+        r"^Assertion failed: ",
+    ),
+    _rule(
+        "signal",
+        r"(?:died|crashed|exited|terminated|failed)\b.{0,60}exit ?code:? ?\(?-(?!15\b|2\b)\d+",
+        r"^Exit code: -(?!15\b|2\b)\d+|failed with exitcode=(?:4|6|7|9|11)\b",
+        rf"exited with code 13[4-79]\b|{_OWN_UNIT}code=(?:dumped|killed), status=(?!1[35]?/|2/)",
+        r"(?:terminated|stopped|exited)\b.{0,40}(?:signal: (?!terminated|interrupt)|status 0xc0)",
+        r"^SIG(?:SEGV|ABRT|BUS|ILL|FPE): |Fatal Python error: (?:Seg|Abort|Bus|Illegal|Floating)",
+        r"(?:^|\d )(?:Segmentation fault|Bus error|Illegal instruction|Aborted|Abort trap)"
+        r"\b(?:$|: \d|\s+\(core|\s\s)",
+        r"^zsh: (?:abort|segmentation fault|bus error|killed|illegal hardware)",
+        r"^Killed$|: line \d+: +\d+ Killed|Caught signal \d+ \(|^Exception 0x[ce]0[0-9a-f]{6} ",
+        r"\*\*\* SIG(?:SEGV|ABRT|BUS) received|!!!!!!! Segfault encountered",
+    ),
+    ANNOUNCEMENTS,
+)
+# Every rule needs one of these. Most lines have none, and cost only this search.
+_ALARMING = re.compile(
+    r"rror|ERROR|ail|ssert|ASSERT|emory|alloc|imed? ?out|died|dead|[Ee]xit|atal|xception|ermina"
+    r"|SIG|sig|ault|Killed|[Aa]bort|Illegal|stuck|stopped|panic|rocess |_STATUS_|\.c\w{0,3}:\d|zsh"
+)
+# Lines that quote a request hold whatever its author wrote.
+QUOTES_A_REQUEST = re.compile(
+    r"Received request|Receive: obj=|Finish: obj=|\brequest: |\"prompt\":"
+)
+# These name an error that was handled, or that never was.
+_HARMLESS = re.compile(
+    r"Search for `|Ignore import error|out of resource|pinned memory|Ignoring this choice"
+)
+
+
+def rule_for(message: str) -> Rule | None:
+    if not _ALARMING.search(message) or _HARMLESS.search(message):
+        return None
+    return next((rule for rule in RULES if rule.pattern.search(message)), None)
