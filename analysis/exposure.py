@@ -38,9 +38,8 @@ class Exposure(Struct, kw_only=True):
 
     @property
     def refused(self) -> int:
-        return sum(
-            self.outcomes.get(o, 0) for o in (Outcome.REFUSED, Outcome.TOO_LONG, Outcome.BUSY)
-        )
+        """Not counting overload, after which a request is sent again."""
+        return self.outcomes.get(Outcome.REFUSED, 0) + self.outcomes.get(Outcome.TOO_LONG, 0)
 
 
 class Tally:
@@ -55,6 +54,9 @@ class Tally:
         self._gains: Counter[str] = Counter()
         self._logged: Counter[str] = Counter()
         self.last_refusal: str | None = None
+        self.refused_at_end = 0  # Since the last reply that had tokens.
+        self.silence_at_end = 0.0
+        self.endpoint_answered = False
 
     def feed(self, item: Item) -> None:
         total = self._total
@@ -78,11 +80,13 @@ class Tally:
         if not (started and started.request.tag == PROBE and reply.error):
             self._outcomes[reply.outcome.value] += 1
             if reply.outcome in (Outcome.REFUSED, Outcome.TOO_LONG, Outcome.BUSY):
+                self.refused_at_end += 1
                 self.last_refusal = f"HTTP {reply.status}: {(reply.error or '')[:200]}"
         total.generated_tokens += reply.generated
         total.cancels += reply.outcome is Outcome.CANCELLED
         total.tool_calls += len(reply.tool_calls)
         if reply.generated:
+            self.refused_at_end = 0
             prompt = reply.prompt_tokens or (started.request.prompt_estimate if started else 0)
             total.prompt_tokens += prompt
             total.longest_context = max(total.longest_context, prompt + reply.generated)
@@ -93,6 +97,9 @@ class Tally:
     def _read(self, sample: Sample) -> None:
         if sample.source == "traffic":
             self._ticked = int(sample.values.get("generated", 0))
+            self.silence_at_end = sample.values.get("silence", 0)
+        elif sample.source == "endpoint":
+            self.endpoint_answered |= bool(sample.values.get("answered"))
         elif sample.source == "acceptance":
             self._logged.update({k: int(sample.values.get(k, 0)) for k in ("accepted", "drafted")})
         elif sample.source == "metrics":

@@ -5,9 +5,11 @@ from dataclasses import dataclass
 from analysis.checks.base import Finding
 from analysis.checks.crash import KERNEL
 from analysis.checks.gpu import FIRST_HAND
+from monitors.types import Event
 
 SEVERITY = ("crash", "hang", "gpu", "error", "protocol")  # The first one present names it.
 JOIN_SECONDS = 30
+STUCK_SECONDS = 600  # A server that serves nothing may take this long to die of it.
 
 
 @dataclass
@@ -35,13 +37,17 @@ class Incident:
         return xids[0] if xids and unexplained else best
 
 
-def group(findings: list[Finding], recoveries: list[float]) -> list[Incident]:
-    """`recoveries` are the times at which a dead server came back, which ends an incident."""
+def group(findings: list[Finding], events: list[Event]) -> list[Incident]:
+    """An incident ends after a quiet spell, or when a dead server is seen to come back."""
+    recoveries = [event.t for event in events if event.kind == "up"]
+    unserved = [event.t for event in events if event.data.get("served") is False]
     incidents: list[Incident] = []
-    end = float("-inf")
+    end = reach = float("-inf")
     for finding in sorted(findings, key=lambda finding: finding.onset):
-        if finding.onset > end + JOIN_SECONDS or any(end < t < finding.onset for t in recoveries):
+        if finding.onset > reach or any(end < t < finding.onset for t in recoveries):
             incidents.append(Incident([]))
         incidents[-1].findings.append(finding)
         end = max(end, finding.t)
+        stuck = finding.kind == "hang" or any(0 <= t - end < JOIN_SECONDS for t in unserved)
+        reach = max(reach, end + (STUCK_SECONDS if stuck else JOIN_SECONDS))
     return incidents

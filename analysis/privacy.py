@@ -8,13 +8,16 @@ from typing import Any
 REDACTED = "[redacted]"
 SHORTEST_SECRET = 6  # Replacing a key such as "x" everywhere would wreck the text round it.
 _NAME = r"(?:api[-_]?keys?|(?:hf|access|auth|session)[-_]token|secret|password|authorization)"
-SECRET_NAME = re.compile(rf"{_NAME}$|(?-i:_(?:KEY|TOKEN))$", re.I)
+SECRET_NAME = re.compile(rf"{_NAME}$|^(?:--)?token$|(?-i:_(?:KEY|TOKEN))$", re.I)
+# Fields that hold our own words, which checks read. Ollama's own examples use the key "ollama".
+OWN_WORDS = ("dialect", "cause", "owner", "name", "workload", "command")
 _SECRETS = re.compile(
     r"(?P<lead>\b(?:Bearer|Basic) +(?=[\w.~+/=-]{8})"
     rf"|(?i:{_NAME})['\"]?(?:=|: ?)|--[\w-]*(?i:{_NAME}) +|\b[A-Z][A-Z_]*_(?:KEY|TOKEN)="
-    r"|(?<=://)(?=[^\s/@]+@))"
+    r"|--token[ =]+|(?<=://)(?=[^\s/@]+@))"
     r"(?!None\b|null\b|\[redacted\]|Bearer |Basic )"
     r"(?P<secret>\[[^\]]*\]|'[^']+'|\"[^\"]+\"|(?<=://)[^\s/@]+|[^\s,'\")}]+)"
+    r"(?P<more>(?: +(?=[^\s/]*\d)\w[\w.~+=-]{7,}(?!\S))*)"  # vLLM takes several keys.
     r"|\b(?:hf_[A-Za-z0-9]{20,}|sk-[\w-]{16,})"
 )
 _MASKS = (
@@ -34,8 +37,9 @@ _MASKS = (
 class Redactor:
     def __init__(self, secrets: Iterable[str] = (), commands: Iterable[str] = ()) -> None:
         """`commands` are searched for secrets, which a server may echo in any form."""
-        spelled = (m["secret"] or m[0] for command in commands for m in _SECRETS.finditer(command))
-        known = {*secrets, *(secret.strip("'\"") for secret in spelled)}
+        known = set(secrets)
+        for match in (match for command in commands for match in _SECRETS.finditer(command)):
+            known |= {(match["secret"] or match[0]).strip("'\""), *(match["more"] or "").split()}
         self._known = sorted((s for s in known if len(s) >= SHORTEST_SECRET), key=len, reverse=True)
 
     def known(self, text: str) -> str:
@@ -48,13 +52,17 @@ class Redactor:
 
     def tree(self, value: Any) -> Any:
         if isinstance(value, dict):
-            return {
-                key: REDACTED if item and SECRET_NAME.search(key) else self.tree(item)
-                for key, item in value.items()
-            }
+            return {key: self._field(key, item) for key, item in value.items()}
         if isinstance(value, list | tuple):
-            return [self.tree(item) for item in value]
+            # In a list of flags, a secret is the item after its flag.
+            before = ["", *(item if str(item).startswith("--") else "" for item in value)]
+            return [self._field(key, item) for key, item in zip(before, value, strict=False)]
         return self(value.encode(errors="replace").decode()) if isinstance(value, str) else value
+
+    def _field(self, key: str, value: Any) -> Any:
+        if key in OWN_WORDS and isinstance(value, str):
+            return value
+        return REDACTED if value and SECRET_NAME.search(key) else self.tree(value)
 
 
 def mask(text: str, hosts: Iterable[str]) -> str:

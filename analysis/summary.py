@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from analysis import evidence
 from analysis.checks.base import Result, Verdict
+from analysis.checks.hang import ends_in_silence
 from analysis.evidence import Entry
 from analysis.exposure import Exposure, Tally
 from analysis.incidents import Incident, group
@@ -68,7 +69,7 @@ def summarise(record: Record) -> Summary:
     end = first["stopping"].t if "stopping" in first else float("inf")
     judged = evidence.with_twins_owned([event for event in events if start <= event.t <= end])
 
-    incidents = group(judge.findings, [event.t for event in judged if event.kind == "up"])
+    incidents = group(judge.findings, judged)
     faults, used = [], set[int]()
     for at, incident in enumerate(incidents, 1):
         until = incidents[at].onset if at < len(incidents) else float("inf")
@@ -127,11 +128,17 @@ def _doubt(
     if "ready" not in first:
         return "the run ended before the server was ready"
     if record.info.command == "watch":
+        if record.info.options.get("url") and not tally.endpoint_answered:
+            return "the server never answered"
         watched = any(check.verdict is Verdict.PASS for check in checks)
         return None if watched else "no monitor could run"
     if "stopping" not in first:
         return "the record ends abruptly, as it would if the machine had gone down"
     exposure = tally.exposure(clean=False)
+    if ends_in_silence(tally.silence_at_end, record.info):
+        return f"the run was cut off after {tally.silence_at_end:.0f} s without a token"
+    if tally.refused_at_end >= MIN_REQUESTS and exposure.refused <= exposure.completed:
+        return f"the server stopped serving, and refused the rest with {tally.last_refusal}"
     if exposure.refused > exposure.completed:
         return f"the server refused most requests, the last with {tally.last_refusal}"
     if exposure.completed < MIN_REQUESTS or exposure.generated_tokens < MIN_TOKENS:

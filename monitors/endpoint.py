@@ -3,7 +3,7 @@
 import asyncio
 
 from monitors.metrics import Get
-from monitors.types import Event, Sink
+from monitors.types import Event, Sample, Sink
 
 DEAD = (0, 502)  # 502 is a proxy's word for it. A slow answer is not death.
 CONFIRMATIONS = 3
@@ -17,7 +17,8 @@ class Endpoint:
         self._up = False
 
     async def open(self) -> str:
-        self._up = (await self._get("/v1/models"))[0] not in DEAD
+        status = await self._ask()
+        self._up = status not in DEAD
         return "/v1/models" if self._up else "/v1/models, which does not answer yet"
 
     async def run(self) -> None:
@@ -27,9 +28,8 @@ class Endpoint:
 
     async def poll(self) -> None:
         for _ in range(CONFIRMATIONS):
-            status, _ = await self._get("/v1/models")
-            if status not in DEAD:
-                if not self._up and 0 < status < 500:
+            if (status := await self._ask()) not in DEAD:
+                if not self._up and status > 0 and status != 503:
                     self._up = True
                     self._sink(Event("endpoint", "up", "The server answers again."))
                 return
@@ -37,6 +37,12 @@ class Endpoint:
         if self._up:
             self._up = False
             self._sink(Event("endpoint", "down", "The server no longer accepts requests."))
+
+    async def _ask(self) -> int:
+        status, _ = await self._get("/v1/models")
+        if status not in DEAD:
+            self._sink(Sample("endpoint", {"answered": int(status > 0)}))
+        return status
 
     def close(self) -> None:
         """Holds nothing."""

@@ -103,7 +103,8 @@ class FatalReader:
                 self.current = None  # That process was asked to stop.
             return None
         if rule := rule_for(message):
-            rank = 0 if rule is ANNOUNCEMENTS else RANKS.get(rule.cause, ROOT)
+            bare = rule is ANNOUNCEMENTS and "exception of type" not in message
+            rank = 0 if bare else RANKS.get(rule.cause, ROOT)
             deadly = rule.deadly or uncaught or bool(ANNOUNCEMENTS.pattern.search(message))
             return Fatal(number, rule.cause, text, deadly, rank)
         if not ((self.current and self._quiet <= NEAR) or (raised and uncaught)):

@@ -56,12 +56,12 @@ RULES = (
         rf"(?:{_GPU_ERROR}|Cuda failure|cudaMalloc failed|Error: ).{{0,60}}out of memory",
         r"CUBLAS_STATUS_ALLOC_FAILED|CUDA_ERROR_OUT_OF_MEMORY|^MemoryError\b|std::bad_alloc",
         r"No available memory for the cache blocks|memory allocation of size \d+ failed",
-        r"(?:unable|failed) to allocate (?:\w+ )?buffer",
+        r"(?:unable|failed) to allocate (?:\w+ )?buffer|error: Insufficient Memory",
         deadly=False,
     ),
     _rule(
         "cuda_error",
-        rf"(?:{_GPU_ERROR})(?::|\"|$| in | \d| ')",
+        rf"(?<!unhandled )(?:{_GPU_ERROR})(?::|\"|$| in | \d| ')",
         r"CU(?:BLAS|DNN)_STATUS_(?:EXECUTION_FAILED|INTERNAL_ERROR)|ErrorDeviceLost|DeviceLostError",
         r"aborting with error ?: HSA_STATUS_ERROR|kernel \w+ has no device code",
         deadly=False,
@@ -104,6 +104,7 @@ RULES = (
 _ALARMING = re.compile(
     r"rror|ERROR|ail|ssert|ASSERT|emory|alloc|imed? ?out|died|dead|[Ee]xit|atal|xception|ermina"
     r"|SIG|sig|ault|Killed|[Aa]bort|Illegal|stuck|stopped|panic|rocess |_STATUS_|\.c\w{0,3}:\d|zsh"
+    r"|no device"
 )
 # Lines that quote a request hold whatever its author wrote.
 QUOTES_A_REQUEST = re.compile(

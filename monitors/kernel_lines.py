@@ -28,8 +28,9 @@ _BEFORE_NAME = re.compile(
     r"^\d+,\d+,\d+,[^;]*;|^<\d+>|^kern\s*:\w+\s*: |kernel: |traps: |\] |\d[+-]\d\d:?\d\d "
 )
 _AMD_FAULT = re.compile(
-    r"page fault|ring \S+ timeout|MES.{0,20} failed to respon[ds]|GPU reset begin|GPU fault detected"
-    r"|GPU Hang|unrecoverable state|\b[1-9]\d{0,9} (?:new )?uncorrectable hardware error"
+    r"page fault|ring \S+ timeout|MES.{0,20} failed to respon[ds]|GPU reset begin"
+    r"|GPU fault detected|GPU Hang|unrecoverable state"
+    r"|\b[1-9]\d{0,9} (?:new )?uncorrectable hardware error"
 )
 _AMD_DEVICE = re.compile(rf"amdgpu (?P<pci>{_PCI})", re.I)
 _AMD_PROCESS = re.compile(r"[Pp]rocess:? (?P<process>\S.{0,15}?) pid:? (?P<pid>[1-9]\d{0,8})")

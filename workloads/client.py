@@ -14,6 +14,7 @@ from workloads.reading import ReplyReader, classify, error_message
 from workloads.types import Json, Outcome, Profile, Reply, Request
 
 MAX_REPLY_BYTES = 64 << 20
+LENGTH_FIELDS = ("max_tokens", "max_completion_tokens", "n_predict")
 MAX_PAGE_BYTES = 8 << 20
 DEAD, NO_ANSWER = 0, -1  # Statuses of `get`: refused or dropped, and timed out or unroutable.
 
@@ -116,7 +117,10 @@ class Client:
             ) as response:
                 reply.status = response.status
                 if response.status == 200:
-                    await self._read_reply(response, reply, started)
+                    limit = max(
+                        n if isinstance(n := body.get(k), int) else 0 for k in LENGTH_FIELDS
+                    )
+                    await self._read_reply(response, reply, started, limit)
                 else:
                     await self._read_refusal(response, reply)
         except (aiohttp.ClientError, OSError) as error:
@@ -125,13 +129,17 @@ class Client:
                 reply.error = _describe(error)
 
     async def _read_reply(
-        self, response: aiohttp.ClientResponse, reply: Reply, started: float
+        self, response: aiohttp.ClientResponse, reply: Reply, started: float, limit: int
     ) -> None:
         reader, size = ReplyReader(reply), 0
         while not reply.done_marker and (data := await response.content.readany()):
             reader.feed(data, int((time.monotonic() - started) * 1000))
             if (size := size + len(data)) > MAX_REPLY_BYTES:
                 reply.malformed = f"a reply without end: more than {MAX_REPLY_BYTES >> 20} MiB"
+                break
+            # Generous, since a chunk may hold less than a token.
+            if 0 < limit < len(reply.chunk_ms) // 8 - 32 and not reply.reasoned:
+                reply.malformed = f"a reply without end: far past its {limit} tokens"
                 break
         reader.finish(int((time.monotonic() - started) * 1000))
         if reply.error is None:

@@ -19,7 +19,8 @@ TOO_LONG = re.compile(
     re.I,
 )
 OVERLOADED = re.compile(
-    r"queue|overload|busy|capacity|too many|rate.?limit|no slot|try again", re.I
+    r"queue|overload|busy|capacity|too many|rate.?limit|no slot|try again|loading|not ready",
+    re.I,
 )
 
 
@@ -63,12 +64,14 @@ class _Choice(Struct):
 
 class _Details(Struct):
     cached_tokens: int | None = None
+    reasoning_tokens: int | None = None
 
 
 class _Usage(Struct):
     prompt_tokens: int | None = None
     completion_tokens: int | None = None
     prompt_tokens_details: _Details | None = None
+    completion_tokens_details: _Details | None = None
 
 
 class _Timings(Struct):
@@ -97,7 +100,7 @@ def error_message(body: bytes) -> str:
     for key in ("error", "detail", "message"):
         if isinstance(found, dict) and found.get(key):
             found = found[key]
-    return str(found).strip()[:2000]
+    return str(found).strip()[:2000].encode(errors="replace").decode()  # No lone surrogates.
 
 
 def classify(status: int, message: str, retry_after: bool = False) -> Outcome:
@@ -191,8 +194,8 @@ class ReplyReader:
         reply.error, reply.outcome = error_message(data), Outcome.ERROR
         code = re.search(rb'"code": ?"?([45]\d\d)\b', data)
         # Some servers check a request only after they have sent the 200.
-        if code and not reply.chunk_ms:
-            reply.outcome = classify(int(code[1]), reply.error)
+        if not reply.chunk_ms and (code or re.search(rb"invalid_request|length_exceeded", data)):
+            reply.outcome = classify(int(code[1]) if code else 400, reply.error)
 
     def _take_choice(self, choice: _Choice, data: bytes) -> bool:
         reply, delta = self.reply, choice.delta or choice.message
@@ -240,6 +243,8 @@ class ReplyReader:
             reply.completion_tokens = usage.completion_tokens or reply.completion_tokens
             if usage.prompt_tokens_details:
                 reply.cached_tokens = usage.prompt_tokens_details.cached_tokens
+            if usage.completion_tokens_details:
+                reply.reasoning_tokens = usage.completion_tokens_details.reasoning_tokens
         elif timings:
             reply.completion_tokens = timings.predicted_n or reply.completion_tokens
             if timings.cache_n is not None and timings.prompt_n is not None:

@@ -1,6 +1,6 @@
 """Server-sent events, with every line ending and field that the standard allows."""
 
-FIELDS = (b"event", b"id", b"retry")
+FIELDS = (b"id", b"retry")
 BOM = b"\xef\xbb\xbf"
 
 
@@ -11,6 +11,7 @@ class EventSplitter:
         self._partial = b""
         self._data: list[bytes] = []
         self._after_cr = False
+        self._aside = False  # The event has a name, such as `ping`, that is not a reply's.
         self.stray: bytes | None = None  # The first line that is no part of the format.
 
     def feed(self, chunk: bytes) -> list[bytes]:
@@ -26,9 +27,11 @@ class EventSplitter:
                 self._data.append(line[6:])
             elif line:
                 self._other(line.removeprefix(BOM))
-            elif self._data:
-                events.append(b"\n".join(self._data))
-                self._data = []
+            else:
+                data, self._data = b"\n".join(self._data), []
+                if data and (not self._aside or b'"choices"' in data or data == b"[DONE]"):
+                    events.append(data)
+                self._aside = False
         return events
 
     def flush(self) -> list[bytes]:
@@ -39,6 +42,8 @@ class EventSplitter:
         name, _, value = line.partition(b":")
         if name == b"data":
             self._data.append(value.removeprefix(b" "))
+        elif name == b"event":
+            self._aside = value.strip() not in (b"", b"message", b"error")
         elif name == b"error":  # How llama.cpp once reported errors.
             self._data.append(b'{"error":' + value + b"}")
         elif name and name not in FIELDS and self.stray is None:

@@ -57,6 +57,7 @@ class Reply(Struct, kw_only=True, omit_defaults=True):
     prompt_tokens: int | None = None
     completion_tokens: int | None = None
     cached_tokens: int | None = None
+    reasoning_tokens: int | None = None
     token_ids: list[int] = []
     logprobs: list[float | None] = []
     chunk_ms: list[int] = []  # When each chunk with output came, from the request's start.
@@ -65,6 +66,11 @@ class Reply(Struct, kw_only=True, omit_defaults=True):
     def generated(self) -> int:
         """The server's count, else one token a chunk, which is a lower bound."""
         return self.completion_tokens or max(len(self.token_ids), len(self.chunk_ms))
+
+    @property
+    def reasoned(self) -> bool:
+        """Then `max_tokens` proves nothing, as some servers do not count reasoning against it."""
+        return bool(self.reasoning or self.reasoning_tokens)
 
 
 class Profile(Struct, kw_only=True):

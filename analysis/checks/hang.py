@@ -4,7 +4,7 @@ deadline grows with the work that the server has been given."""
 import msgspec
 
 from analysis.checks.base import Check, Finding, Verdict
-from analysis.record import Ended, Item, RunInfo
+from analysis.record import Ended, Item, RunInfo, Started
 from monitors.types import Event, Sample
 from workloads.types import Outcome, Profile
 
@@ -15,7 +15,43 @@ STOPPED_SECONDS = 10.0
 BEHIND_OTHERS = 10  # Deadlines that our requests may wait while other clients' tokens move.
 SLOWEST_PREFILL, SLOWEST_DECODE = 20.0, 5.0  # Tokens a second, until measured.
 ATTENTION_TOKENS = 16384  # The prompt length at which a token is taken to cost double.
+TELLING_TOKENS = 4096  # A shorter prefill says little about a long one.
+MAX_CONVERSATIONS = 20_000
 COUNTERS = ("generated_tokens", "prompt_tokens", "steps")
+
+
+def ends_in_silence(seconds: float, info: RunInfo) -> bool:
+    """Whether a run that was cut off this far into a silence may have been cut off in a hang."""
+    return bool(seconds > (info.options.get("hang_after") or BASE_SECONDS) / 2)
+
+
+class PrefillCost:
+    """What a prompt token costs at a given length: a cautious guess, until replies show better."""
+
+    def __init__(self) -> None:
+        self._ease = 1.0  # The best cost seen, as a share of the guess. Queueing only adds.
+        self._added: dict[int, int] = {}  # By request: the tokens that its parent did not have.
+        self._sizes: dict[int, int] = {}  # By conversation.
+
+    def seconds_a_token(self, length: float, rate: float) -> float:
+        return max(1, self._ease * (1 + length / ATTENTION_TOKENS)) / rate
+
+    def feed(self, item: Started | Ended, rate: float | None) -> None:
+        if isinstance(item, Started):
+            size = item.request.prompt_estimate
+            self._added[item.id] = size - self._sizes.pop(item.conversation, size)
+            self._sizes[item.conversation] = size
+            if len(self._sizes) > MAX_CONVERSATIONS:
+                del self._sizes[next(iter(self._sizes))]
+            return
+        reply, added = item.reply, self._added.pop(item.id, 0)
+        if not (rate and reply.prompt_tokens and reply.chunk_ms):
+            return
+        if reply.cached_tokens is not None:
+            added = reply.prompt_tokens - reply.cached_tokens
+        if added >= TELLING_TOKENS:
+            guess = added * (1 + reply.prompt_tokens / ATTENTION_TOKENS) / rate
+            self._ease = min(self._ease, reply.chunk_ms[0] / 1000 / guess)
 
 
 class Hang(Check):
@@ -30,10 +66,13 @@ class Hang(Check):
         self._counters: list[float | None] = []
         self._counters_moved = self._scraped = 0.0
         self._longest = self._last = 0.0
+        self._endpoint_heard: float | None = None
+        self._prefill = PrefillCost()
 
     def feed(self, item: Item) -> None:
-        if isinstance(item, Ended):
-            self._answered |= item.reply.outcome is Outcome.COMPLETED
+        if isinstance(item, Started | Ended):
+            self._prefill.feed(item, self._profile.prefill_rate)
+            self._answered |= isinstance(item, Ended) and item.reply.outcome is Outcome.COMPLETED
         elif isinstance(item, Event) and item.kind == "profile":
             self._profile = msgspec.convert(item.data, Profile)
         elif isinstance(item, Sample) and item.source == "process":
@@ -43,6 +82,8 @@ class Hang(Check):
             self._feed_metrics(item)
         elif isinstance(item, Sample) and item.source == "traffic":
             self._feed_traffic(item)
+        elif isinstance(item, Sample) and item.source == "endpoint":
+            self._feed_endpoint(item)
 
     def deadline(self, load: dict[str, float]) -> float:
         if self._stopped:  # A process that is not running is not prefilling.
@@ -52,8 +93,8 @@ class Hang(Check):
         # A server that burns CPU may be compiling a kernel; one that recovered before may again.
         base = self._base or max(BASE_SECONDS * (1 + self._busy), 2 * self._longest)
         longest, total = load.get("prefill_longest", 0), load.get("prefill_total", 0)
-        tokens = max(3 * longest, 1.25 * total) * (1 + longest / ATTENTION_TOKENS)
-        prefill = tokens / (self._profile.prefill_rate or SLOWEST_PREFILL)
+        cost = self._prefill.seconds_a_token(longest, self._profile.prefill_rate or SLOWEST_PREFILL)
+        prefill = max(3 * longest, 1.25 * total) * cost
         held = 2 * load.get("held_tokens", 0) / (self._profile.decode_rate or SLOWEST_DECODE)
         return base + prefill + held
 
@@ -88,6 +129,16 @@ class Hang(Check):
             words = f"No counter moved for {still:.0f} s with {open_requests:.0f} requests open."
             self._judge(still > (self._base or WATCH_SECONDS), sample.t, still, words)
 
+    def _feed_endpoint(self, sample: Sample) -> None:
+        """A frozen server gives no metrics to stand still."""
+        if sample.values.get("answered"):
+            self._endpoint_heard = sample.t
+        elif self.info.command == "watch" and self._endpoint_heard is not None:
+            still = sample.t - self._endpoint_heard
+            allowed = STOPPED_SECONDS if self._stopped else WATCH_SECONDS
+            words = f"The server's port was open but answered nothing for {still:.0f} s."
+            self._judge(still > min(allowed, self._base or allowed), sample.t, still, words)
+
     def _judge(self, hung: bool, t: float, silence: float, summary: str) -> None:
         if hung and not self._hung:
             self.findings.append(
@@ -98,6 +149,6 @@ class Hang(Check):
     def otherwise(self) -> tuple[Verdict, str]:
         if not self._watched:
             return Verdict.UNKNOWN, "no token was seen to move, in replies or in metrics"
-        if self._last > (self._base or BASE_SECONDS) / 2:
+        if ends_in_silence(self._last, self.info):
             return Verdict.UNKNOWN, f"the run ended {self._last:.0f} s into a silence"
         return Verdict.PASS, f"the longest silence was {max(self._longest, self._last):.1f} s"

@@ -6,6 +6,7 @@ from abc import abstractmethod
 from analysis.checks.base import Check, Finding, Verdict, generalise
 from analysis.record import Ended, Item, RunInfo, Started
 from monitors.types import Event
+from workloads.client import LENGTH_FIELDS
 from workloads.dialects import DIALECTS
 from workloads.preflight import PROBE
 from workloads.types import Outcome, Reply, Request
@@ -85,7 +86,7 @@ class Protocol(ReplyCheck):
         self._dialect = DIALECTS["openai"]
         self._with_reason = self._with_done = 0
         extra = info.options.get("extra_body") or {}
-        self._own_limit = not {"max_tokens", "max_completion_tokens", "n_predict", "n"} & set(extra)
+        self._own_limit = not {*LENGTH_FIELDS, "n"} & set(extra)
 
     def feed(self, item: Item) -> None:
         if isinstance(item, Event) and item.kind == "profile":
@@ -99,15 +100,11 @@ class Protocol(ReplyCheck):
             )
         if reply.outcome is Outcome.BROKEN and reply.status == 200:
             return f"A stream broke off after {reply.generated} tokens: {reply.error}", "stream cut"
+        tokens, allowed = reply.completion_tokens or 0, request.max_tokens
+        if self._own_limit and not reply.reasoned and tokens > allowed + OVERRUN:
+            return f"A reply had {tokens} tokens; {allowed} were allowed.", "past max_tokens"
         if reply.outcome is not Outcome.COMPLETED or reply.finish_reason in ABORTS:
             return None
-        # Some servers do not count reasoning against the limit.
-        limited = self._own_limit and not reply.reasoning
-        if limited and (reply.completion_tokens or 0) > request.max_tokens + OVERRUN:
-            words = (
-                f"A reply had {reply.completion_tokens} tokens; {request.max_tokens} were allowed."
-            )
-            return words, "past max_tokens"
         return self._judge_ending(reply)
 
     def _judge_ending(self, reply: Reply) -> tuple[str, str] | None:

@@ -29,7 +29,7 @@ OPTIONS = [
     Grouped(TARGET, "--url", "The server's address. Without --launch it is never stopped.",
             type=values.URL),
     Grouped(TARGET, "--api-key", "Sent as a bearer token, and never recorded.",
-            envvar="REPRO_API_KEY", show_envvar=True, metavar="KEY"),
+            envvar="REPRO_API_KEY", show_envvar=True, type=values.KEY),
     Grouped(TARGET, "--header", "An extra 'Name: value' header. May be repeated.",
             type=values.HEADER, multiple=True),
     Grouped(TARGET, "--ready-timeout", "How long the server may take to load.  [default: 30m]",

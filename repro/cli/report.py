@@ -56,6 +56,8 @@ def _details(summary: "Summary") -> "Iterator[str]":
         yield f"{fault.kind}: {fault.summary}"
     if bound := ruled_out(summary.exposure):
         yield bound
+    if refused := summary.exposure.refused:
+        yield f"The server refused {refused:,} of {summary.requests:,} requests."
     if not summary.faults:
         passed = [check.name for check in summary.checks if check.verdict == "pass"]
         yield f"Checks passed: {', '.join(passed) or 'none'}."

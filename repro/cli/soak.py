@@ -2,6 +2,7 @@
 
 import random
 import signal
+import traceback
 from collections.abc import Callable, Coroutine
 from typing import TYPE_CHECKING, Any
 
@@ -60,6 +61,10 @@ def _run(
     with view.showing(run):
         try:
             uvloop.run(work(run))
+        except Exception as error:
+            # Python would exit 1, which here means that the server has a fault.
+            traceback.print_exc()
+            run.say("unusable", f"repro itself failed, with {type(error).__name__}: {error}")
         finally:
             # The report is owed however the run ended, and takes only a moment.
             for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):

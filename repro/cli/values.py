@@ -79,4 +79,5 @@ def _workloads(text: str) -> tuple[str, ...]:
 
 DURATION, COUNT, URL = Parsed("time", _duration), Parsed("count", _count), Parsed("url", _url)
 HEADER, JSON_OBJECT = Parsed("header", _header), Parsed("json", _json_object)
+KEY = Parsed("key", str)  # Stripped, as of the CR that an env file may leave.
 NAMES, WORKLOAD_NAMES = Parsed("list", _names), Parsed("names", _workloads)

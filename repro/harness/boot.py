@@ -15,6 +15,7 @@ ABSENT_SECONDS = 10.0  # For a server that someone else starts, and that has not
 RELEASE_SECONDS = 30.0
 MEMORY_SLACK_MIB = 512
 LAST_WORDS = 12
+NOT_IMPLEMENTED = 501
 
 
 class Boot:
@@ -47,12 +48,10 @@ class Boot:
         while not run.must_end:
             status, said = await self._client.get("/v1/models")
             answered |= status > 0
-            if 0 < status < 500 and (await self._client.get("/health", 25))[0] not in (
-                DEAD,
-                502,
-                503,
-            ):
-                return True
+            if 0 < status < 500 or status == NOT_IMPLEMENTED:
+                health, _ = await self._client.get("/health", 25)
+                if health not in (DEAD, 502, 503):
+                    return True
             self._raise_if_dead()
             absent = run.options.attached and not answered
             patience = run.options.ready_timeout or (ABSENT_SECONDS if absent else LOADING_SECONDS)

@@ -47,13 +47,13 @@ class Mix:
         names = self._options.workload or tuple(WORKLOADS)
         weights = sum(WORKLOADS[name].weight for name in names)
         for cycle in count(1):
-            before, limit = self._traffic.generated, self._profile.context_limit
+            before, context = self._traffic.generated, self._plan(cycle).context
             for name in names:
                 if self.goes_on():
                     await self._pass(name, cycle, self.spent + WORKLOADS[name].weight / weights)
             if not self.goes_on():
                 return
-            if self._profile.context_limit != limit:  # A refusal taught us the real limit.
+            if self._plan(cycle).context != context:  # A refusal taught us a lower limit.
                 self._announce()
             elif self._traffic.generated == before or not (
                 self._options.duration or self._options.tokens
@@ -63,6 +63,8 @@ class Mix:
     def _plan(self, cycle: int) -> Plan:
         options, profile = self._options, self._profile
         context = profile.context_limit or options.max_context or UNKNOWN_CONTEXT
+        if self._traffic.too_long and not profile.context_limit:
+            context = min(context, self._traffic.too_long * 3 // 4)
         if options.max_context:
             context = min(context, options.max_context)
         elif options.gentle:

@@ -1,6 +1,7 @@
 """What the user asked for. The fields are the command line's options, by the same names."""
 
 from typing import Any
+from urllib.parse import urlsplit
 
 from msgspec import Struct
 
@@ -53,6 +54,11 @@ class Options(Struct, kw_only=True):
         return key | dict(self.header)
 
     def check(self) -> None:
+        if self.api_key and not (self.api_key.isascii() and self.api_key.isprintable()):
+            raise SetupError("The API key holds a character that an HTTP header cannot.")
+        authorised = any(name.lower() == "authorization" for name in self.headers)
+        if authorised and self.url and urlsplit(self.url).username:
+            raise SetupError("Give either a user and password in --url or a key, not both.")
         if self.defect and (self.launch or self.url):
             raise SetupError("--defect is for the embedded engine; drop --launch and --url.")
         if self.flags and self.attached:

@@ -128,5 +128,5 @@ async def _still_serves(run: Run, traffic: Traffic, dead: Callable[[], bool]) ->
     await end_task(canary)
     serves = reply is not None and reply.outcome is Outcome.COMPLETED and reply.generated > 0
     if not dead() and not run.must_end:
-        run.say("probe", f"A fresh request {'was served' if serves else 'was not served'}.")
+        run.say("probe", f"A fresh request was {'' if serves else 'not '}served.", served=serves)
     return serves

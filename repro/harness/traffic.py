@@ -14,6 +14,7 @@ from monitors.types import Sample
 from repro.harness.run import Run
 from workloads.client import Client, build_body
 from workloads.preflight import stated_limit
+from workloads.reading import TOO_LONG
 from workloads.types import Outcome, Profile, Reply, Request
 
 T = TypeVar("T")
@@ -49,6 +50,8 @@ class Traffic:
         self._ids, self._threads = count(1), count(1)
         self.flights: set[Flight] = set()
         self._landed_tokens = self._completed = 0
+        self._abandoned = 0  # Tokens that a server which ignores hang-ups may still be making.
+        self.too_long: int | None = None  # The smallest request refused with no limit named.
         self._heard = time.monotonic()  # Or whenever we began to wait for something.
 
     @property
@@ -102,7 +105,7 @@ class Traffic:
             "silence": round(time.monotonic() - heard, 3) if flights else 0,
             "prefill_longest": max(unanswered, default=0),
             "prefill_total": sum(unanswered),
-            "held_tokens": max(held, default=0),
+            "held_tokens": max(held, default=0) + self._abandoned,
             "lag": round(lag, 3),
         }
         self._run.add(Sample("traffic", values))
@@ -157,6 +160,19 @@ class Traffic:
             self._heard = now
         elif reply.chunk_ms:
             self._heard = max(self._heard, flight.last_heard)
-        if reply.outcome is Outcome.TOO_LONG and (limit := stated_limit(reply.error or "")):
-            self.profile.context_limit = min(limit, self.profile.context_limit or limit)
+        if reply.outcome is Outcome.CANCELLED:
+            self._abandoned += max(0, flight.request.max_tokens - reply.generated)
+        self._learn_limit(flight.request, reply)
         self._run.add(Ended(id=number, t=now, reply=reply))
+
+    def _learn_limit(self, request: Request, reply: Reply) -> None:
+        known, size = self.profile.context_limit, request.prompt_estimate + request.max_tokens
+        # Where the limit is our guess, even a 500 that speaks of length is only a refusal.
+        guessed = reply.outcome is Outcome.ERROR and known is None and not reply.chunk_ms
+        if guessed and TOO_LONG.search(reply.error or ""):
+            reply.outcome = Outcome.TOO_LONG
+        if reply.outcome is Outcome.TOO_LONG:
+            if stated := stated_limit(reply.error or ""):
+                self.profile.context_limit = min(stated, known or stated)
+            elif known is None:
+                self.too_long = min(size, self.too_long or size)

@@ -22,7 +22,7 @@ class Mock:
         self.mode, self.requests, self.slot = mode, 0, asyncio.Lock()
 
     async def models(self, _):
-        limit = {} if self.mode == "hidden-limit" else {"max_model_len": LIMIT}
+        limit = {} if self.mode.endswith("-limit") else {"max_model_len": LIMIT}
         return web.json_response({"data": [{"id": "mock", **limit}]})
 
     def refusal(self, request, body, prompt):
@@ -30,6 +30,8 @@ class Mock:
             return 401, "Invalid key"
         if self.mode == "key" and request.headers.get("X-Team") != "red-team-header":
             return 403, "No team"
+        if self.mode == "unnamed-limit" and prompt >= 1200:
+            return 500, "the input length exceeds the context length"
         if prompt >= (1200 if self.mode == "hidden-limit" else LIMIT):
             return 400, f"This model's maximum context length is 1200 tokens; you sent {prompt}."
         if self.mode == "strict":
@@ -42,6 +44,10 @@ class Mock:
             return 429, "Slow down"
         if self.mode == "refuses" and self.requests > 8:
             return 400, "Not today"
+        if self.mode == "gone" and self.requests > 100:
+            return 404, "No such model"
+        if self.mode == "loading" and self.requests < 3:
+            return 503, "Model is loading \ud83d"
         if self.mode == "500" and self.requests == AFTER:
             return 500, "<script>alert(1)</script> \x1b[31mfailed at 0x7f3a\x07 in /home/ada/srv"
         return None
@@ -57,7 +63,8 @@ class Mock:
         if self.mode == "slow-queue":
             async with self.slot:
                 await asyncio.sleep(prompt / 500)
-        count = min(body["max_tokens"], 60)
+        runaway = self.mode == "runaway" and number == AFTER
+        count = 100_000 if runaway else min(body["max_tokens"], 60)
         for token in range(count):
             await self.send(response, {"delta": {"content": f" word{token}"}})
             if number >= AFTER and token == 5 and await self.strike(number, request, response):

@@ -27,7 +27,7 @@ def read(body, cuts=()):
 
 
 STREAM = (
-    ": keep-alive\n\n"
+    ": keep-alive\n\nevent: ping\ndata: 12:00:01\n\n"
     + event(delta={"role": "assistant", "content": None})
     + event(delta={"reasoning_content": "hm"})
     + 'event: message\nid: 4\ndata:{"choices": [\ndata: {"delta": {"content": "Grü"}}]}\n\n'

@@ -17,6 +17,7 @@ from tests.running import kinds, soak
         ("one-stuck", "hang:no tokens"),
         ("cut", "protocol:stream cut"),
         ("reset", "protocol:stream cut"),
+        ("runaway", "protocol:a reply without end"),
         ("garbage", "protocol:a chunk that is not JSON"),
     ],
 )
@@ -51,6 +52,14 @@ def test_an_odd_but_healthy_server_is_clean(tmp_path, mode):
     assert profile["context_limit"] == (1200 if mode == "hidden-limit" else 3000)
 
 
+@pytest.mark.parametrize("mode", ["loading", "unnamed-limit"])
+def test_a_refusal_with_a_5xx_is_no_error(tmp_path, mode):
+    status, summary, _ = soak(tmp_path, *launch(mode), "--tokens", "5k", "--api-key", "openai\r")
+    assert (status, summary["verdict"]) == (0, "clean")
+    assert summary["exposure"]["outcomes"].keys() & {"busy", "too_long"}
+    assert json.loads((tmp_path / "run.json").read_text())["profile"]["dialect"] == "openai"
+
+
 def test_prefilling_and_queueing_are_not_a_hang(tmp_path):
     arguments = ("--hang-after", "0.5s", "--concurrency", 2, "--workload", "agent", "--tokens", 250)
     _, summary, _ = soak(tmp_path, *launch("slow-queue"), *arguments)
@@ -60,7 +69,12 @@ def test_prefilling_and_queueing_are_not_a_hang(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("mode", "tokens", "words"), [("refuses", "9k", "refused most"), ("healthy", 50, "too few")]
+    ("mode", "tokens", "words"),
+    [
+        ("refuses", "9k", "refused most"),
+        ("gone", "1m", "stopped serving"),
+        ("healthy", 50, "too few"),
+    ],
 )
 def test_too_little_exposure_is_inconclusive(tmp_path, mode, tokens, words):
     status, summary, _ = soak(tmp_path, *launch(mode), "--tokens", tokens)
