@@ -10,7 +10,7 @@ from monitors.types import Event
 from workloads.types import Outcome
 
 # What names a crash, from the least telling to the most.
-PORT, EXIT, ANNOUNCED, KERNEL, LOGGED = range(5)
+PORT, EXIT, ANNOUNCED, SIGNAL_LOGGED, SIGNAL_SEEN, KERNEL, LOGGED = range(7)
 RESTART_ECHO = 15  # Seconds after a known restart in which the metrics will show it too.
 _ORIGIN = re.compile(r"^\S*/([\w.-]+):\d+:")
 
@@ -46,7 +46,8 @@ class Crash(Check):
         ):
             self._watched |= bool(item.data.get("working"))
         elif item.kind == "exit":
-            self._add(item.t, item.text, str(item.data.get("how", "exit")), EXIT)
+            how = str(item.data.get("how", "exit"))
+            self._add(item.t, item.text, how, SIGNAL_SEEN if how.startswith("SIG") else EXIT)
         elif item.kind == "down":
             self._add(item.t, item.text, "port closed", PORT)
             self._restart_known_until = float("inf")
@@ -72,13 +73,14 @@ class Crash(Check):
         assert self._cause
         event, self._cause = self._cause, None
         rank = int(event.data.get("rank", 0))
+        weight = SIGNAL_LOGGED if event.data.get("cause") == "signal" else LOGGED + rank
         self.findings.append(
             Finding(
                 kind="crash",
                 t=event.t,
                 summary=f"The server logged: {event.text}",
                 signature=fatal_signature(event) if rank else "engine died",
-                weight=LOGGED + rank if rank else ANNOUNCED,
+                weight=weight if rank else ANNOUNCED,
             )
         )
 

@@ -111,7 +111,7 @@ class Hang(Check):
             sample.t,
             silence,
             f"No token came for {silence:.0f} s with {waiting} of our requests open; "
-            f"{deadline:.0f} s were allowed.",
+            f"{deadline:.0f} s were allowed{', as a process is stopped' * self._stopped}.",
         )
 
     def _feed_metrics(self, sample: Sample) -> None:

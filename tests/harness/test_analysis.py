@@ -41,6 +41,9 @@ def xid(t, source, code=31, owner="ours"):
     return event(t, "xid", source, xid=code, pci="0000:3b:00", owner=owner, meaning=f"Xid {code}")
 
 
+KILLED = event(5, "fatal", "log", "Killed", cause="signal", rank=1, deadly=True)
+
+
 @pytest.fixture
 def judged(tmp_path):
     def judge(*items, run=None, dialect="vllm"):
@@ -99,6 +102,9 @@ def test_an_xid_a_traceback_an_exit_and_forty_streams_are_one_crash(judged):
         ([xid(9001, "kernel"), event(9002, "exit")], []),
         ([xid(5, "kernel"), event(6, "exit", how="SIGABRT")], ["crash:xid 13/31"]),
         ([xid(5, "kernel"), event(600, "down")], ["gpu:xid 13/31", "crash:port closed"]),
+        ([KILLED, event(6, "exit", how="SIGKILL")], ["crash:SIGKILL"]),
+        ([KILLED, event(6, "oom_kill", owner="ours")], ["crash:oom_kill"]),
+        ([KILLED, event(6, "exit", how="exit status 0")], ["crash:signal:Killed"]),
         ([event(5, "down"), event(20, "up"), event(21, "restart")], ["crash:port closed"]),
         ([event(5, "fatal", cause="out_of_memory", rank=4)], []),
         (

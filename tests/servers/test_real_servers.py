@@ -23,9 +23,9 @@ def read_back(folder):
 
 
 def signalled(folder, target, name, number):
-    """Soak, and send one of the server's processes a signal once agent traffic flows."""
+    """Soak, and send one of the server's processes a signal once some replies have come."""
     with repro("soak", "--seed", 0, "--out", folder, "--duration", "10m", *target) as process:
-        until(lambda: recorded(folder, "requests.jsonl", '"workload":"agent"'), process, FIRST_USE)
+        until(lambda: recorded(folder, "requests.jsonl", '"id":14,'), process, FIRST_USE)
         tree = psutil.Process(process.pid).children(recursive=True)
         (victim,) = (child for child in tree if child.name().startswith(name))
         os.kill(victim.pid, number)
