@@ -78,6 +78,9 @@ def summarise(record: Record) -> Summary:
         faults.append(_fault(incident, own, record))
     spare = [e for e in judged if id(e) not in used] + [e for e in events if e.kind == "leftover"]
     notes = evidence.notes(spare, info.origin)
+    if "unusable" in first:  # Its further lines are the server's last words.
+        seconds = round(first["unusable"].t - info.origin, 3)
+        notes += [Entry(seconds, "log", line) for line in first["unusable"].text.split("\n")[1:]]
     for name, lines in record.damaged.items():
         words = f"{len(lines)} unreadable lines of {name} were skipped, from line {min(lines)}."
         notes.append(Entry(0, "harness", words))
@@ -124,7 +127,7 @@ def _doubt(
 ) -> str | None:
     """Why a run without a fault cannot be called clean, if it cannot."""
     if "unusable" in first:
-        return first["unusable"].text
+        return first["unusable"].text.partition("\n")[0]
     if "ready" not in first:
         return "the run ended before the server was ready"
     if record.info.command == "watch":

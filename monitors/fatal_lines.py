@@ -23,6 +23,7 @@ LONGEST_MESSAGE = 4000
 _RAISED = re.compile(r"(?:\w+\.)*(\w*(?:Error|Exception|Interrupt|Exit|Timeout))(?::|$)")
 _FRAME = re.compile(r'\s+File "([^"]+)", line \d+, in (\S+)')
 _CONSEQUENCE = re.compile(r"EngineGenerateError|CancelledError|root cause|TimeoutError$|EOFError$")
+_UNDERSTATED = re.compile(r"engine core exited unexpectedly")  # vLLM logs it as a warning.
 _STARTING = re.compile(
     r"Initializing .{0,20}engine \(|non-default args|server_args=|msg=\"(?:server config|starting)"
     r"|^build(?:_info)?: |llama_model_loader: loaded meta"
@@ -71,7 +72,8 @@ class FatalReader:
                 return [f for f in self.flush() if f.deadly or f.cause != "out_of_memory"]
         elif _STOPPING.search(message):
             self._stopping, self._quiet = True, 0
-        found = None if level in ("D", "I", "W") else self._classify(number, message)
+        minor = level in ("D", "I", "W") and not _UNDERSTATED.search(message)
+        found = None if minor else self._classify(number, message)
         # In an orderly shutdown, parts report each other's ends, and stragglers are killed.
         if found and (self.current or not self._stopping or found.rank > RANKS["signal"]):
             return self._merge(found)

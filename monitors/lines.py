@@ -52,7 +52,7 @@ class LineSplitter:
 
 
 def plain(line: str) -> str:
-    """Without colours, and out of the JSON of `journalctl -o json` or Docker's log files."""
+    """Without colours or a web page's spaces, and out of the journal's or Docker's JSON."""
     if line.startswith("{"):
         try:
             entry = json.loads(line)
@@ -60,7 +60,7 @@ def plain(line: str) -> str:
             line = message if isinstance(message, str) else bytes(list(message or ())).decode()
         except (ValueError, TypeError, StopIteration, RecursionError):
             pass
-    return (ESCAPES.sub("", line) if "\x1b" in line else line).rstrip()
+    return (ESCAPES.sub("", line) if "\x1b" in line else line).replace("\xa0", " ").rstrip()
 
 
 def unwrap(line: str) -> tuple[str, str]:

@@ -11,9 +11,11 @@ from monitors.lines import LineSplitter, plain
 
 def _lines(file: BufferedReader) -> Iterator[str]:
     stream = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
-    splitter = LineSplitter()
+    splitter, has_newlines = LineSplitter(), False
     while data := stream.read1(1 << 20):
-        yield from splitter.feed(data)
+        # A lone CR is a progress bar's, unless the file has no other line ending.
+        has_newlines = has_newlines or b"\n" in data
+        yield from splitter.feed(data if has_newlines else data.replace(b"\r", b"\n"))
     yield from splitter.flush()
 
 

@@ -41,6 +41,8 @@ def conclude(folder: Path) -> NoReturn:
     with contextlib.suppress(OSError):  # The terminal may be gone; the status still counts.
         if unusable:
             click.echo(f"Error: {printable(summary.sentence.partition(': ')[2])}", err=True)
+            for note in summary.notes:
+                click.echo(f"  {printable(note.text)}", err=True)
         else:
             click.secho(f"\n{printable(summary.sentence)}", fg=COLOURS[summary.verdict], bold=True)
             for line in _details(summary):

@@ -108,7 +108,7 @@ class Boot:
 
     def _last_words(self) -> str:
         lines = [line for log in self._observers.logs for line in list(log.tail)[-LAST_WORDS:]]
-        return "".join(f"\n  {line}" for line in lines if line)
+        return "".join(f"\n{line}" for line in lines if line)
 
     async def _goes_silent(self, seconds: float) -> bool:
         deadline = time.monotonic() + seconds

@@ -53,6 +53,7 @@ def test_values_as_people_type_them(kind, text, value):
         (["--header", "nonsense"], "Name: value"),
         (["--url", "ftp://host"], "should look like"),
         (["--launch", "server"], "{port}"),
+        (["--no-async-scheduling"], "go after `--`"),
         (["--url", "localhost:1", "--defect", "x"], "embedded engine"),
         (["--url", "localhost:1", "--stop", "x"], "never stop"),
     ],
@@ -96,6 +97,7 @@ def test_a_config_file_sets_options_and_the_command_line_wins(tmp_path):
         str.encode,
         lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
         lambda text: text.encode("utf-16"),
+        lambda text: text.replace("\n", "\r").replace(" ", "\xa0").encode(),
         lambda text: gzip.compress(text.encode()),
     ],
 )
