@@ -39,7 +39,7 @@ class KmsgSource:
                 continue
             if text := self.text_of(record):
                 on_line(text)
-            await asyncio.sleep(0 if record else 0.05)
+            await asyncio.sleep(0 if record else 0.01)
 
     def text_of(self, record: bytes) -> str | None:
         """A record's message, unless user space wrote it, as anyone with the right can."""

@@ -7,8 +7,8 @@ import triton.language as tl
 
 from repro.engine.kernels.lookup import Rows
 
-# In elements past the owner table: 8 TiB away, where no allocation lies.
-UNMAPPED = tl.constexpr(1 << 40)
+# In elements from the owner table: 1 TiB below it, a valid address at which nothing is mapped.
+UNMAPPED = tl.constexpr(-(1 << 37))
 
 
 def row_arguments(rows: Rows) -> dict[str, Any]:
