@@ -14,6 +14,7 @@ MAX_ENTRIES = 60
 KERNEL_KINDS = (*GPU_KINDS, "oom_kill", "segfault")
 NOTEWORTHY = (*KERNEL_KINDS, "throttle", "gap", "note", "fatal", "leftover")
 TELLING = (*NOTEWORTHY, "exit", "left", "down", "up", "restart", "probe")
+BLAME = {OURS: "Blamed on the server", OTHER: "Not blamed on the server"}
 EXCERPTS = ("log_tail", "stacks")
 
 
@@ -39,13 +40,10 @@ def with_twins_owned(events: list[Event]) -> list[Event]:
 def _entry(event: Event, origin: float) -> Entry:
     data, meaning = event.data, ""
     if event.kind in KERNEL_KINDS:
-        whose = {OURS: "The server's", OTHER: "Not the server's"}.get(
-            data.get("owner", ""), "Owner unknown"
-        )
+        blame = BLAME.get(data.get("owner", ""), "Its owner is unknown")
         who = " ".join(str(data[key]) for key in ("process", "pid") if data.get(key))
-        meaning = (
-            f"{data.get('meaning')} {whose}{f' ({who})' if who else ''}: {data.get('reason')}."
-        )
+        process = f" Process: {who}." if who else ""
+        meaning = f"{data.get('meaning')}{process} {blame}, as {data.get('reason')}."
     return Entry(round(event.t - origin, 3), event.source, event.text, meaning)
 
 

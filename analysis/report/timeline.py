@@ -110,10 +110,11 @@ def timeline(record: Record, summary: Summary) -> str:
         for axes in column:
             for fault in summary.faults[:MAX_POINTS]:
                 axes.axvline(fault.seconds, color=RED, lw=1, ls="--")
-        # A large model's boot can be far longer than its run.
-        ready = next((event.t for event in record.events() if event.kind == "ready"), None)
-        if ready is not None:
-            column[-1].set_xlim(left=max(0, ready - record.info.origin - 1))
+        # Only what was judged: a large model's boot can be far longer than its run.
+        marks = {event.kind: event.t - record.info.origin for event in record.events()}
+        if "ready" in marks:
+            end = marks["stopping"] + 0.05 if "stopping" in marks else None
+            column[-1].set_xlim(max(0, marks["ready"] - 0.5), end)
         svg = io.StringIO()
         figure.savefig(svg, format="svg", transparent=True, metadata={"Date": None})
     # Inline SVG needs no prologue, metadata or namespaces, which are all addresses.

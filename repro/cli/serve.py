@@ -61,7 +61,7 @@ from repro.engine.defects import DEFECTS
 @click.option(
     "--stall-ms",
     type=click.FloatRange(0, 1000),
-    help="Stall the device this long every 2 s, to widen races.  [default: the defect's, or 0]",
+    help="Stall the device this long every 1.5 s, to widen races.  [default: the defect's, or 0]",
 )
 @click.option(
     "--allow-gpu-fault",

@@ -15,7 +15,12 @@ from repro.engine.sequence import Token
 from repro.engine.step import Step
 from repro.engine.stream import Event, Stream
 
-STALL_PERIOD = 2.0  # Seconds between the stalls of `stall_ms`.
+STALL_PERIOD = 1.5  # Seconds between the stalls of `stall_ms`.
+
+
+def _next_period() -> float:
+    """On the machine's clock and not the engine's, so each boot meets the stalls elsewhere."""
+    return (time.monotonic() // STALL_PERIOD + 1) * STALL_PERIOD
 
 
 class HostBuffer(StepTensors):
@@ -44,7 +49,7 @@ class Runner:
     def __init__(self, config: EngineConfig, executor: Executor, stream: Stream) -> None:
         self.config, self.executor, self.stream = config, executor, stream
         self._buffers = cycle([HostBuffer(config), HostBuffer(config)])
-        self._period = time.monotonic() // STALL_PERIOD
+        self._next_stall = _next_period() + STALL_PERIOD  # None while the server warms up.
 
     def prepare_inputs(self, buffer: HostBuffer, step: Step) -> None:
         # Wait first. We have had the results of the step that last used this buffer, but its
@@ -111,8 +116,8 @@ class Runner:
         if not size:
             return
         # The stall widens any race with the host, as another process's time slice would.
-        period, self._period = self._period, time.monotonic() // STALL_PERIOD
-        if self.config.stall_ms and period != self._period:
+        if self.config.stall_ms and time.monotonic() >= self._next_stall:
+            self._next_stall = _next_period()
             self.stream.stall(self.config.stall_ms / 1000)
         self.stream.copy(self.executor.io.targets, buffer.targets)
         self.stream.enqueue(partial(self.executor.finish, size))

@@ -54,5 +54,5 @@ def test_a_real_xid_from_both_monitors_is_one_fault(tmp_path):
     assert fault["signature"] == "crash:illegal_memory"
     xids = [entry for entry in fault["evidence"] if "Xid 31:" in entry.get("meaning", "")]
     assert {entry["source"] for entry in xids} == {"kernel", "nvml"}
-    assert all("The server's" in entry["meaning"] for entry in xids)
+    assert all("Blamed on the server" in entry["meaning"] for entry in xids)
     assert "Xid 31" in (tmp_path / "report.html").read_text()

@@ -81,7 +81,7 @@ def test_an_xid_a_traceback_an_exit_and_forty_streams_are_one_crash(judged):
     assert [(entry.source, entry.count) for entry in fault.evidence] == [
         ("kernel", 1), ("nvml", 1), ("kernel", 1), ("log", 1), ("client", 40), ("process", 1),
     ]  # fmt: skip
-    assert "The server's" in fault.evidence[1].meaning
+    assert "Blamed on the server" in fault.evidence[1].meaning
     assert (
         summary.sentence
         == "The server crashed after 680 generated tokens, at context position 4,092."
