@@ -23,7 +23,8 @@ LONGEST_MESSAGE = 4000
 _RAISED = re.compile(r"(?:\w+\.)*(\w*(?:Error|Exception|Interrupt|Exit|Timeout))(?::|$)")
 _FRAME = re.compile(r'\s+File "([^"]+)", line \d+, in (\S+)')
 _CONSEQUENCE = re.compile(r"EngineGenerateError|CancelledError|root cause|TimeoutError$|EOFError$")
-_UNDERSTATED = re.compile(r"engine core exited unexpectedly")  # vLLM logs it as a warning.
+# Deaths that vLLM and Ollama log as mere warnings.
+_UNDERSTATED = re.compile(r"engine core exited unexpectedly|runner process no longer running")
 _STARTING = re.compile(
     r"Initializing .{0,20}engine \(|non-default args|server_args=|msg=\"(?:server config|starting)"
     r"|^build(?:_info)?: |llama_model_loader: loaded meta"

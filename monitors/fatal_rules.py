@@ -90,7 +90,8 @@ RULES = (
         r"(?:died|crashed|exited|terminated|failed)\b.{0,60}exit ?code:? ?\(?-(?!15\b|2\b)\d+",
         r"^Exit code: -(?!15\b|2\b)\d+|failed with exitcode=(?:4|6|7|9|11)\b",
         rf"exited with code 13[4-79]\b|{_OWN_UNIT}code=(?:dumped|killed), status=(?!1[35]?/|2/)",
-        r"(?:terminated|stopped|exited)\b.{0,40}(?:signal: (?!terminated|interrupt)|status 0xc0)",
+        r"(?:terminated|stopped|exited|no longer running)\b.{0,40}"
+        r"(?:signal: (?!terminated|interrupt)|status 0xc0)",
         r"^SIG(?:SEGV|ABRT|BUS|ILL|FPE): |Fatal Python error: (?:Seg|Abort|Bus|Illegal|Floating)",
         r"(?:^|\d )(?:Segmentation fault|Bus error|Illegal instruction|Aborted|Abort trap)"
         r"\b(?:$|: \d|\s+\(core|\s\s)",

@@ -4,7 +4,7 @@ import re
 
 from analysis.checks.base import Check, Finding, Verdict, generalise
 from analysis.record import Ended, Item, RunInfo
-from monitors.fatal_rules import CUDA_CAUSES
+from monitors.fatal_rules import ANNOUNCEMENTS, CUDA_CAUSES
 from monitors.ownership import OURS
 from monitors.types import Event
 from workloads.types import Outcome
@@ -37,6 +37,10 @@ class Crash(Check):
     def feed(self, item: Item) -> None:
         if isinstance(item, Ended) and item.reply.outcome is Outcome.UNREACHABLE:
             self._add(item.t, "The server's port refused a connection.", "port closed", PORT)
+        elif isinstance(item, Ended) and item.reply.outcome is Outcome.ERROR:
+            # Ollama restarts a dead runner by itself, and may tell only the client.
+            if ANNOUNCEMENTS.pattern.search(said := item.reply.error or ""):
+                self._add(item.t, f"The server says: {said[:300]}", "engine died", EXIT)
         if not isinstance(item, Event):
             return
         if item.kind == "monitor" and item.data.get("name") in (

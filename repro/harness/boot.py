@@ -3,6 +3,7 @@
 import contextlib
 import time
 
+from monitors.lines import unwrap
 from monitors.types import Event, UnavailableError
 from repro.harness.observers import Observers
 from repro.harness.options import SetupError
@@ -107,7 +108,11 @@ class Boot:
                 raise SetupError(f"The server died before it was ready.{self._last_words()}")
 
     def _last_words(self) -> str:
-        lines = [line for log in self._observers.logs for line in list(log.tail)[-LAST_WORDS:]]
+        lines: list[str] = []
+        for tail in (list(log.tail) for log in self._observers.logs):
+            # The error itself is often followed by a long dump.
+            errors = [line for line in tail[:-LAST_WORDS] if unwrap(line)[0] == "E"]
+            lines += errors[:3] + tail[-LAST_WORDS:]
         return "".join(f"\n{line}" for line in lines if line)
 
     async def _goes_silent(self, seconds: float) -> bool:

@@ -117,6 +117,12 @@ def test_what_events_amount_to(judged, items, expected):
     assert signatures(judged(*items)) == expected
 
 
+def test_a_dead_runner_that_only_the_client_hears_of_is_a_crash(judged):
+    said = "model runner has unexpectedly stopped, check the logs"
+    summary = judged(*exchange(50, 5, 6, outcome=Outcome.ERROR, status=500, error=said))
+    assert signatures(summary) == ["crash:engine died"]
+
+
 def silence(seconds, **load):
     values = {"generated": 600, "in_flight": 4, **load}
     return [Sample("traffic", values | {"silence": n}, t=10 + n) for n in range(seconds + 1)]

@@ -46,6 +46,7 @@ INCIDENTS = [
     ("exception", ["Received sigquit from a child process.", "./run.sh: line 2: 1035 Killed   python"]),
     ("out_of_memory", ["llama_model_load: error loading model: unable to allocate CUDA0 buffer", "main: exiting due to model loading error"]),
     ("exception", ["WARNING 03-03 04:05:06 [client.py:8] [shutdown] MPClient: engine core exited unexpectedly; starting cleanup"]),
+    ("signal", ['time=1 level=WARN source=s.go:1 msg="llama runner process no longer running" sys=9 string="signal: killed"'] * 3),
     ("signal", ["SIGABRT: abort", "PC=0x7f m=3 sigcode=18446744073709551610"]),
     (None, ["INFO 03-03 04:05:06 [core.py:1] Shutdown complete", "ERROR 03-03 04:05:06 [client.py:7] Engine core proc EngineCore died unexpectedly", "Killed"]),
     (None, ["2026-03-03 04:05:06,123 - WARNING - tuner.py:4 - Skipping tactic 3: CUDA error: invalid argument"]),
