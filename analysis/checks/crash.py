@@ -7,7 +7,7 @@ from analysis.record import Ended, Item, RunInfo
 from monitors.fatal_rules import ANNOUNCEMENTS, CUDA_CAUSES
 from monitors.ownership import OURS
 from monitors.types import Event
-from workloads.types import Outcome
+from workloads.types import Outcome, Reply
 
 # What names a crash, from the least telling to the most.
 PORT, EXIT, ANNOUNCED, SIGNAL_LOGGED, SIGNAL_SEEN, KERNEL, LOGGED = range(7)
@@ -35,14 +35,20 @@ class Crash(Check):
         self._cause: Event | None = None  # An error in the log that may or may not prove fatal.
 
     def feed(self, item: Item) -> None:
-        if isinstance(item, Ended) and item.reply.outcome is Outcome.UNREACHABLE:
-            self._add(item.t, "The server's port refused a connection.", "port closed", PORT)
-        elif isinstance(item, Ended) and item.reply.outcome is Outcome.ERROR:
-            # Ollama restarts a dead runner by itself, and may tell only the client.
-            if ANNOUNCEMENTS.pattern.search(said := item.reply.error or ""):
-                self._add(item.t, f"The server says: {said[:300]}", "engine died", EXIT)
-        if not isinstance(item, Event):
-            return
+        if isinstance(item, Ended):
+            self._feed_reply(item.t, item.reply)
+        elif isinstance(item, Event):
+            self._feed_event(item)
+
+    def _feed_reply(self, t: float, reply: Reply) -> None:
+        said = reply.error or ""
+        if reply.outcome is Outcome.UNREACHABLE:
+            self._add(t, "The server's port refused a connection.", "port closed", PORT)
+        elif reply.outcome is Outcome.ERROR and ANNOUNCEMENTS.pattern.search(said):
+            # Ollama restarts a dead runner by itself, so its port never closes.
+            self._add(t, f"The server says: {said[:300]}", "engine died", EXIT)
+
+    def _feed_event(self, item: Event) -> None:
         if item.kind == "monitor" and item.data.get("name") in (
             "endpoint",
             "processes",
