@@ -83,8 +83,7 @@ def _contexts(record: Record) -> Points:
     ]
 
 
-def _draw_events(axes: Axes, record: Record) -> None:
-    events = [(event.t - record.info.origin, event.kind) for event in record.events()]
+def _draw_events(axes: Axes, events: list[tuple[float, str]]) -> None:
     for row, kinds in enumerate(EVENT_ROWS.values()):
         points = _thinned([(t, row) for t, kind in events if kind in kinds])
         axes.plot([t for t, _ in points], [row] * len(points), "d", ms=5, color=COLOURS[row])
@@ -96,6 +95,7 @@ def _draw_events(axes: Axes, record: Record) -> None:
 
 def timeline(record: Record, summary: Summary) -> str:
     panels = [(title, lines, "-") for title, lines in _series(record)]
+    events = [(event.t - record.info.origin, event.kind) for event in record.events()]
     if contexts := _contexts(record):
         panels.insert(1, ("Context at the end of each request, tokens", [contexts], "."))
     with matplotlib.rc_context(STYLE):  # type: ignore[arg-type]
@@ -106,12 +106,12 @@ def timeline(record: Record, summary: Summary) -> str:
                 colour = COLOURS[number % len(COLOURS)]
                 axes.plot(*zip(*points, strict=True), style, color=colour, lw=1.3, ms=4)
             axes.set(title=title, ylim=(0, 1.1 * max(1, *(v for line in lines for _, v in line))))
-        _draw_events(column[-1], record)
+        _draw_events(column[-1], events)
         for axes in column:
             for fault in summary.faults[:MAX_POINTS]:
                 axes.axvline(fault.seconds, color=RED, lw=1, ls="--")
         # Only what was judged: a large model's boot can be far longer than its run.
-        marks = {event.kind: event.t - record.info.origin for event in record.events()}
+        marks = {kind: t for t, kind in events}
         if "ready" in marks:
             end = marks["stopping"] + 0.05 if "stopping" in marks else None
             column[-1].set_xlim(max(0, marks["ready"] - 0.5), end)

@@ -8,7 +8,6 @@ import msgspec
 class Rope(msgspec.Struct, frozen=True):
     rope_theta: float = 1e7
     partial_rotary_factor: float = 0.25
-    rope_type: str = "default"
 
 
 class ModelConfig(msgspec.Struct, frozen=True, kw_only=True):

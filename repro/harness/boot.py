@@ -28,19 +28,24 @@ class Boot:
 
     async def start(self) -> None:
         run, observers = self._run, self._observers
-        if not run.options.attached:
-            if not await self._goes_silent(3):
-                raise SetupError(
-                    f"Something already answers at {self._client.url}, so a launched server could "
-                    "not be told from it. Stop it, or attach to it with --url alone."
-                )
+        if run.options.attached:
+            await observers.watch_logs()
+            return
+        if not await self._goes_silent(3):
+            raise SetupError(
+                f"Something already answers at {self._client.url}, so a launched server could "
+                "not be told from it. Stop it, or attach to it with --url alone."
+            )
+        if run.options.stop:  # Only a container's memory is waited for.
             self._memory_before = await self._gpu_memory()
-            if run.options.log:  # First, so that the boot's own lines count as new.
-                await observers.watch_logs()
-            port, log = port_of(self._client.url), observers.new_log()
-            self._server = Server(run.options, port, observers.tree, log.live)
-            run.say("launch", f"Started the server for {self._client.url}.")
-        if run.options.attached or not run.options.log:
+        # A file is opened first, so that the boot's own lines count as new. A command comes
+        # after, as it may need the container to exist.
+        if run.options.log:
+            await observers.watch_logs()
+        port, log = port_of(self._client.url), observers.new_log()
+        self._server = Server(run.options, port, observers.tree, log.live)
+        run.say("launch", f"Started the server for {self._client.url}.")
+        if not run.options.log:
             await observers.watch_logs()
 
     async def wait_until_ready(self) -> bool:

@@ -22,6 +22,7 @@ from workloads.client import Client
 from workloads.dialects import DIALECTS
 
 MAX_DUMPS = 8
+STRAGGLER_SECONDS = 0.7  # For the Xid and the last log lines, which trail the fault.
 
 
 def find_py_spy() -> str | None:

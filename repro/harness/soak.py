@@ -2,16 +2,17 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable
 from contextlib import AsyncExitStack
 from typing import Any
 
 from repro.harness.boot import Boot
 from repro.harness.mix import Mix
-from repro.harness.observers import Observers
+from repro.harness.observers import STRAGGLER_SECONDS, Observers
 from repro.harness.options import SetupError
 from repro.harness.run import Run
 from repro.harness.server import free_port
+from repro.harness.tasks import beside, end_task
 from repro.harness.traffic import Traffic
 from workloads import preflight
 from workloads.client import Client
@@ -20,21 +21,6 @@ from workloads.types import Outcome
 SUSPECT_SECONDS = 2.0  # A stream this silent when the budget ends may be the start of a hang.
 CANARY_SECONDS = 15.0
 DYING_SECONDS = 20.0  # vLLM takes 13 s to exit after its engine core was told to stop.
-STRAGGLER_SECONDS = 0.7  # For the Xid and the last log lines, which trail the fault.
-
-
-async def end_task(task: asyncio.Task[Any]) -> None:
-    """Cancel it and wait. If it had failed by itself, that is raised."""
-    task.cancel()
-    await asyncio.wait([task])
-    if not task.cancelled():
-        task.result()
-
-
-def beside(stack: AsyncExitStack, work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
-    task = asyncio.create_task(work)
-    stack.push_async_callback(end_task, task)
-    return task
 
 
 async def soak(run: Run) -> None:
@@ -87,16 +73,18 @@ async def _rule_out_hang(run: Run, traffic: Traffic) -> None:
     """
     since = time.monotonic()
 
-    def hang_up_on_the_living() -> bool:
+    def settled() -> bool:
+        if run.judge.findings:  # Leave the streams as they are: how they end is evidence.
+            return True
         for flight in traffic.flights:
             if flight.task and flight.reply.chunk_ms and flight.last_heard > since:
                 flight.task.cancel()
-        return bool(run.judge.findings) or not traffic.flights
+        return not traffic.flights
 
-    if not await run.wait(SUSPECT_SECONDS, lambda: run.judge.findings or hang_up_on_the_living()):
+    if not await run.wait(SUSPECT_SECONDS, settled):
         if not run.must_end:
             run.say("phase", "the budget is spent; waiting to see whether silent requests move")
-        await run.wait(float("inf"), lambda: run.judge.findings or hang_up_on_the_living())
+        await run.wait(float("inf"), settled)
 
 
 async def _examine(

@@ -2,10 +2,10 @@
 
 from contextlib import AsyncExitStack
 
-from repro.harness.observers import Observers
+from repro.harness.observers import STRAGGLER_SECONDS, Observers
 from repro.harness.options import SetupError
 from repro.harness.run import Run
-from repro.harness.soak import STRAGGLER_SECONDS, beside
+from repro.harness.tasks import beside
 from workloads import preflight
 from workloads.client import Client
 
