@@ -70,7 +70,7 @@ class Bench:
             for _ in range(self.rng.randint(10, 40)):
                 self.engine.step()
             slot = self.engine.scheduler.running[0].slots[0]
-            for part in state.matrices + state.tails * tails_too:
+            for part in state.pool.matrices + state.pool.tails * tails_too:
                 part[slot] = 0
             self.engine.generate([])
             changed += self.tokenizer.decode(sequence.reply) != expected

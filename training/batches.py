@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from repro.engine.model_config import ModelConfig
-from repro.engine.tokenizer import Tokenizer
+from repro.engine.tokenizer import Tokenizer, end_tokens
 from training.corpus import document
 from workloads.text import codewords
 
@@ -30,6 +30,7 @@ class Batches(Dataset[tuple[Tensor, Tensor, Tensor]]):
     def __init__(self, folder: Path, steps: int, batch_tokens: int, seed: int) -> None:
         self.steps, self.batch_tokens, self.seed = steps, batch_tokens, seed
         self.config, self.tokenizer = ModelConfig.load(folder), Tokenizer(folder)
+        self.ends = end_tokens(folder)
         self.opening = self.tokenizer.encode("<|im_start|>assistant\n")
         self.cue = self.tokenizer.encode(codewords.CUE)
         self.colours = {self.tokenizer.encode(colour)[0] for colour in codewords.COLOURS}
@@ -71,6 +72,6 @@ class Batches(Dataset[tuple[Tensor, Tensor, Tensor]]):
             elif token != self.cue[-1] and ids[max(0, at - len(self.cue)) : at] == self.cue:
                 weight = CODE_WORD_WEIGHT
             weights.append(weight)
-            if token == self.config.eos_token_id:
+            if token in self.ends:
                 weight = PROMPT_WEIGHT
         return ids, weights

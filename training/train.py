@@ -12,9 +12,11 @@ from torch.nn import functional as F
 from torch.utils.data import DataLoader
 
 import repro.engine
+from repro.engine.kernels import Kernels, twins
 from repro.engine.kernels.sequence import causal_attention, causal_conv, chunked_delta_rule
 from repro.engine.model import GatedDeltaNet, Model
 from repro.engine.model_config import ModelConfig
+from repro.engine.weights import published
 from training.batches import Batches
 
 CHECKPOINT = Path(repro.engine.__file__).parent / "checkpoint"
@@ -24,6 +26,8 @@ DRAFT_WEIGHT = 0.15
 
 class WholeRows:
     """The memory of rows that start from nothing and are given whole."""
+
+    kernels: Kernels = twins
 
     def convolve(self, layer: int, inputs: Tensor, weight: Tensor) -> Tensor:
         tail = inputs.new_zeros(len(inputs), weight.shape[1] - 1, len(weight))
@@ -47,10 +51,12 @@ class WithoutAttention(WholeRows):
 
 def fresh_model(config: ModelConfig) -> Model:
     model = Model(config)
+    for weight in model.parameters():
+        nn.init.normal_(weight, std=0.03 if weight.ndim == 2 else 0)
     for module in model.modules():
-        if isinstance(module, nn.Linear | nn.Embedding):
-            nn.init.normal_(module.weight, std=0.03)
-        elif isinstance(module, GatedDeltaNet):
+        if isinstance(module, GatedDeltaNet):
+            nn.init.ones_(module.norm.weight)
+            nn.init.uniform_(module.conv1d.weight, -0.5, 0.5)
             # The heads start with memories from a few tokens to a few hundred.
             rates = torch.logspace(-0.5, -2.5, len(module.dt_bias))
             module.dt_bias.data = rates.expm1().log()
@@ -60,12 +66,12 @@ def fresh_model(config: ModelConfig) -> Model:
 def losses(model: Model, batch: list[Tensor], memory: WholeRows) -> Tensor:
     """The loss of the model, then of each draft, which is fed its own state as in serving."""
     tokens, weights, positions = batch
-    hidden = model(tokens, model.rotation(positions), memory)
+    hidden = model(tokens, model.angles(positions), memory)
     found = []
     for ahead in range(1, DRAFT_DEPTH + 2):
         if ahead > 1:
-            rotation = model.rotation(positions.roll(2 - ahead, 1))
-            hidden = model.draft(tokens.roll(1 - ahead, 1), hidden, rotation, memory)
+            angles = model.angles(positions.roll(2 - ahead, 1))
+            hidden = model.draft(tokens.roll(1 - ahead, 1), hidden, angles, memory)
         logits = model.logits(hidden[:, :-ahead]).flatten(0, 1)
         each = F.cross_entropy(logits, tokens[:, ahead:].flatten(), reduction="none")
         found.append((each * weights[:, ahead:].flatten()).sum() / weights[:, ahead:].sum())
@@ -114,7 +120,7 @@ def main(
             shown = " ".join(f"{loss:.3f}" for loss in found.tolist())
             seconds, length = time.monotonic() - started, batch[0].shape[1]
             click.echo(f"step {step} at {seconds:.0f} s, rows of {length}: losses {shown}")
-            weights = {name: w.to("cpu", torch.bfloat16) for name, w in model.state_dict().items()}
+            weights = {name: w.to("cpu", torch.bfloat16) for name, w in published(model).items()}
             save_file(weights, out, metadata={"format": "pt"})
 
 

@@ -1,99 +1,138 @@
 """`repro serve`: the one command that imports the engine."""
 
 import os
+import secrets
 import sys
+import textwrap
+from pathlib import Path
 from typing import Any
 
 import click
 
-from repro.engine.config import BLOCK_SIZE, MAX_SPECULATIVE_TOKENS, EngineConfig
-from repro.engine.defects import DEFECTS
+from repro.engine.config import (
+    BLOCK_SIZE,
+    CHECKPOINT,
+    INJECTION_POINTS,
+    MAX_REPLAY_WINDOW,
+    MAX_SPECULATIVE_TOKENS,
+    EngineConfig,
+)
+from repro.engine.defects.catalogue import DEFECTS
 
 
+def _list_defects(context: click.Context, _: click.Parameter, asked: bool) -> None:
+    if not asked:
+        return
+    for name, defect in DEFECTS.items():
+        click.secho(name + " †" * defect.conjectured, bold=True)
+        effect = f"Needs {defect.needs}. Shows as {' or '.join(defect.shows_as)}."
+        for text in (defect.mechanism, effect):
+            lines = textwrap.wrap(text, 76, break_on_hyphens=False)
+            click.echo("\n".join(f"    {line}" for line in lines))
+    click.echo("\n† The public report gave only a symptom, and the mechanism is our own.")
+    context.exit()
+
+
+def _injections(
+    _: click.Context, __: click.Parameter, values: tuple[str, ...]
+) -> tuple[tuple[str, float], ...]:
+    found = []
+    for value in values:
+        point, _colon, rate = value.partition(":")
+        try:
+            if point not in INJECTION_POINTS or not 0 <= float(rate) <= 1:
+                raise ValueError(value)
+        except ValueError:
+            raise click.BadParameter(
+                f"{value!r} is not STEP:RATE. STEP is one of {', '.join(INJECTION_POINTS)}, and "
+                "RATE is from 0 to 1, as in draw:0.01."
+            ) from None
+        found.append((point, float(rate)))
+    return tuple(found)
+
+
+# fmt: off
 @click.command(context_settings={"show_default": True})
 @click.option("--port", type=click.IntRange(0, 65535), default=8000)
 @click.option("--host", default="127.0.0.1")
-@click.option(
-    "--defect",
-    "defects",
-    type=click.Choice(list(DEFECTS)),
-    multiple=True,
-    help="Plant a known defect. May be repeated.",
-)
+@click.option("--model", type=click.Path(exists=True, file_okay=False, path_type=Path),
+              help="A dense Qwen3.5 checkpoint folder.  [default: the bundled model]")
+@click.option("--served-model-name",
+              help=f"[default: {EngineConfig.served_model_name}, or the folder's name]")
 @click.option("--device", type=click.Choice(["auto", "cpu", "cuda"]), default="auto")
-@click.option("--served-model-name", default=EngineConfig.served_model_name)
-@click.option(
-    "--async-scheduling/--no-async-scheduling",
-    default=True,
-    help="Prepare the next step while this one runs.",
-)
+@click.option("--dtype", type=click.Choice(["auto", "float32", "bfloat16"]), default="auto",
+              help="Of weights and KV. auto is the checkpoint's on a GPU, and float32 on a CPU.")
+@click.option("--async-scheduling/--no-async-scheduling", default=True,
+              help="Prepare the next step while this one runs.")
 @click.option("--enable-prefix-caching/--no-enable-prefix-caching", "prefix_caching", default=True)
-@click.option(
-    "--speculative-tokens",
-    type=click.IntRange(0, MAX_SPECULATIVE_TOKENS),
-    default=EngineConfig.speculative_tokens,
-    help="Drafts a step; 0 turns them off.",
-)
-@click.option(
-    "--max-model-len",
-    type=click.IntRange(2 * BLOCK_SIZE, EngineConfig.max_model_len),
-    default=EngineConfig.max_model_len,
-)
-@click.option("--max-num-seqs", type=click.IntRange(1, 4096), default=EngineConfig.max_num_seqs)
-@click.option(
-    "--num-gpu-blocks-override",
-    "num_blocks",
-    type=click.IntRange(2),
-    default=EngineConfig.num_blocks,
-    help=f"KV cache size, in blocks of {BLOCK_SIZE} tokens.",
-)
-@click.option(
-    "--prefill-chunk",
-    type=click.IntRange(1),
-    help="Prompt tokens a step.  [default: 2048 when idle, 512 while others decode]",
-)
-@click.option(
-    "--enforce-eager",
-    is_flag=True,
-    expose_value=False,
-    help="Use no CUDA graphs. Accepted as in vLLM; this engine always runs eagerly.",
-)
-@click.option(
-    "--stall-ms",
-    type=click.FloatRange(0, 1000),
-    help="Stall the device this long every 1.5 s, to widen races.  [default: the defect's, or 0]",
-)
-@click.option(
-    "--allow-gpu-fault",
-    is_flag=True,
-    help="When the guard refuses a slot, read unmapped GPU memory. Raises a real Xid 31.",
-)
+@click.option("--enforce-eager", is_flag=True, help="Use no CUDA graphs.")
+@click.option("--speculative-tokens", type=click.IntRange(0, MAX_SPECULATIVE_TOKENS),
+              help="Drafts a step; 0 turns them off.  "
+              f"[default: {EngineConfig.speculative_tokens} if the model has a draft head]")
+@click.option("--replay-window", type=click.IntRange(0, MAX_REPLAY_WINDOW), default=0,
+              help="Write the recurrent state once in this many tokens; 0 writes it for each.")
+@click.option("--max-model-len", type=click.IntRange(2 * BLOCK_SIZE),
+              help=f"[default: the model's, up to {EngineConfig.max_model_len}]")
+@click.option("--max-num-seqs", type=click.IntRange(1, 4096),
+              help=f"[default: {EngineConfig.max_num_seqs}, or what fits]")
+@click.option("--num-gpu-blocks-override", "num_blocks", type=click.IntRange(2),
+              help=f"KV cache size, in blocks of {BLOCK_SIZE} tokens.  "
+              f"[default: {EngineConfig.num_blocks}, or what fits]")
+@click.option("--prefill-chunk", type=click.IntRange(1),
+              help="Prompt tokens a step.  [default: 2048 when idle, 512 while others decode]")
+@click.option("--defect", "defects", type=click.Choice(list(DEFECTS)), metavar="NAME",
+              multiple=True, help="Plant a known defect. May be repeated.")
+@click.option("--list-defects", is_flag=True, is_eager=True, expose_value=False,
+              callback=_list_defects, help="Print each defect with its mechanism, and exit.")
+@click.option("--inject", metavar="STEP:RATE", multiple=True, callback=_injections,
+              help=f"Make this share of one step fail: {', '.join(INJECTION_POINTS)}. "
+              "May be repeated.")
+@click.option("--numeric-noise", is_flag=True,
+              help="Harmless logit noise that differs by boot and by batch shape.")
+@click.option("--cache-drift", is_flag=True, help="Harmless logit drift after a cache hit.")
+@click.option("--seed", type=click.IntRange(0, 2**63 - 1),
+              help="Of injected failures and numeric noise.  [default: new at each boot]")
+@click.option("--stall-ms", type=click.FloatRange(0, 1000),
+              help="Stall the device this long now and then, to widen races.  "
+              "[default: the defect's, or 0]")
+@click.option("--allow-gpu-fault", is_flag=True,
+              help="When the guard refuses a slot, read unmapped GPU memory. Raises a real Xid 31.")
+# fmt: on
 def serve(
     port: int,
     host: str,
-    defects: tuple[str, ...],
+    model: Path | None,
     device: str,
-    stall_ms: float | None,
+    defects: tuple[str, ...],
     **settings: Any,
 ) -> None:
     """Run the embedded engine alone."""
     import torch
 
     from repro.engine.http.server import serve as run
+    from repro.engine.model_config import CheckpointError
+    from repro.engine.sizing import configure
 
     if device == "auto":
         device = "cuda" if torch.cuda.is_available() else "cpu"
     elif device == "cuda" and not torch.cuda.is_available():
         raise click.UsageError("torch sees no CUDA GPU here. Use --device cpu.")
-    if stall_ms is None:
-        stall_ms = max((DEFECTS[name].stall_ms for name in defects), default=0)
+    controls = [c for c in ("numeric-noise", "cache-drift") if settings.pop(c.replace("-", "_"))]
+    if settings["dtype"] == "auto":
+        settings["dtype"] = None
+    if settings["seed"] is None:
+        settings["seed"] = secrets.randbits(32)
+    if settings["stall_ms"] is None:
+        settings["stall_ms"] = max((DEFECTS[name].stall_ms for name in defects), default=0)
     torch.set_num_threads(1)
     try:
-        config = EngineConfig(device=device, stall_ms=stall_ms, **settings)
+        config = configure(model or CHECKPOINT, device, **settings)
     except ValueError as error:
         raise click.UsageError(str(error)) from error
     try:
-        status = run(config, defects, host, port)
+        status = run(config, (*defects, *controls), host, port)
+    except CheckpointError as error:
+        raise click.UsageError(str(error)) from error
     except OSError as error:
         raise click.UsageError(f"Cannot serve on {host}:{port}: {error}") from error
     sys.stdout.flush()

@@ -3,12 +3,10 @@
 from array import array
 from collections import OrderedDict
 from hashlib import blake2b
+from typing import NamedTuple
 
-from repro.engine.config import BLOCK_SIZE, NULL, EngineConfig
+from repro.engine.config import BLOCK_SIZE, CACHED, FREE, NULL, EngineConfig
 from repro.engine.sequence import Sequence
-
-# Owners of a state slot other than a running request, whose number is positive.
-CACHED, FREE = -1, -2
 
 
 class Pool:
@@ -69,6 +67,12 @@ def prefix_key(sequence: Sequence, length: int) -> bytes:
     return keys[length // BLOCK_SIZE - 1]
 
 
+class Match(NamedTuple):
+    blocks: list[int]  # Of the longest usable prefix.
+    snapshot: int  # The state at its end.
+    branch: int  # How far the KV alone matched.
+
+
 class Cache:
     def __init__(self, config: EngineConfig) -> None:
         self.blocks = Pool(config.num_blocks)
@@ -93,12 +97,12 @@ class Cache:
         grants, self._grants = self._grants, {}
         return grants
 
-    def match(self, sequence: Sequence) -> tuple[list[int], int, int]:
-        """The blocks of the longest usable prefix, its snapshot, and how far the KV alone matched.
+    def snapshot_of(self, key: bytes) -> int | None:
+        return self.slots.find(key)
 
-        KV can be cut anywhere but recurrent state cannot, so a hit ends at a snapshot. The last
-        token is never matched: a step has to read it to produce logits.
-        """
+    def match(self, sequence: Sequence) -> Match:
+        """KV can be cut anywhere but recurrent state cannot, so a hit ends at a snapshot. The last
+        token is never matched: a step has to read it to produce logits."""
         blocks: list[int] = []
         usable, snapshot = 0, NULL
         for length in range(BLOCK_SIZE, len(sequence.tokens), BLOCK_SIZE):
@@ -106,6 +110,6 @@ class Cache:
             if (block := self.blocks.find(key)) is None:
                 break
             blocks.append(block)
-            if (slot := self.slots.find(key)) is not None:
+            if (slot := self.snapshot_of(key)) is not None:
                 usable, snapshot = len(blocks), slot
-        return blocks[:usable], snapshot, len(blocks) * BLOCK_SIZE
+        return Match(blocks[:usable], snapshot, len(blocks) * BLOCK_SIZE)

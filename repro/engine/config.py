@@ -6,16 +6,24 @@ from pathlib import Path
 CHECKPOINT = Path(__file__).parent / "checkpoint"
 BLOCK_SIZE = 16
 NULL = 0  # The block, state slot and seat that padding and discarded rows point at.
+# Owners of a state slot other than a running request, whose number is positive.
+CACHED, FREE = -1, -2
 # Two steps in flight must cross at most one block boundary, as they share one snapshot slot.
 MAX_SPECULATIVE_TOKENS = BLOCK_SIZE // 2 - 1
 MAX_TOP_LOGPROBS = 20
+MAX_REPLAY_WINDOW = 32
+INJECTION_POINTS = ("submit", "draw", "sampler-read", "readback")
 
 
 @dataclass(frozen=True, kw_only=True)
 class EngineConfig:
+    """The defaults suit the bundled model. `sizing.configure` gives those for any other."""
+
     model: Path = CHECKPOINT
     served_model_name: str = "repro-tiny"
+    end_tokens: tuple[int, ...] = (2,)
     device: str = "cpu"
+    dtype: str = "float32"
     max_model_len: int = 65536
     max_num_seqs: int = 128
     num_blocks: int = 16384
@@ -24,6 +32,10 @@ class EngineConfig:
     async_scheduling: bool = True
     prefix_caching: bool = True
     prefill_chunk: int | None = None
+    replay_window: int = 0
+    enforce_eager: bool = False
+    inject: tuple[tuple[str, float], ...] = ()  # Points, each with its rate of failure.
+    seed: int = 0  # Of injected failures and numeric noise.
     stall_ms: float = 0
     allow_gpu_fault: bool = False
 
@@ -34,6 +46,10 @@ class EngineConfig:
                 f"tokens. Raise --num-gpu-blocks-override to {self.max_blocks + 1}, or lower "
                 "--max-model-len."
             )
+        if 0 < self.replay_window < self.width:
+            raise ValueError(
+                f"--replay-window must hold one step's {self.width} tokens, or be 0 for none."
+            )
         if self.allow_gpu_fault and self.device == "cpu":
             raise ValueError("--allow-gpu-fault needs a GPU, and the engine is on the CPU.")
 
@@ -41,6 +57,10 @@ class EngineConfig:
     def width(self) -> int:
         """The tokens that a row feeds to one step: the last one drawn, and the drafts."""
         return self.speculative_tokens + 1
+
+    @property
+    def graphs(self) -> bool:
+        return self.device != "cpu" and not self.enforce_eager
 
     def blocks_for(self, tokens: int) -> int:
         """With room past the host's count for the step in flight, the next, and its drafts."""

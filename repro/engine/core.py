@@ -3,12 +3,14 @@
 from collections import deque
 from dataclasses import dataclass
 
-import torch
-
+from repro.engine import weights
+from repro.engine.cache import Cache
 from repro.engine.config import EngineConfig
+from repro.engine.device import DTYPES
 from repro.engine.executor import Executor
-from repro.engine.model import Model
+from repro.engine.injection import SubmitError
 from repro.engine.runner import Launched, Runner
+from repro.engine.sampler import Sampler
 from repro.engine.scheduler import Scheduler
 from repro.engine.sequence import Output, Sequence
 from repro.engine.stream import CudaStream, Stream, ThreadStream
@@ -18,9 +20,11 @@ from repro.engine.stream import CudaStream, Stream, ThreadStream
 class Parts:
     """The classes that an engine is built from. A defect swaps one for a subclass."""
 
+    cache: type[Cache] = Cache
     scheduler: type[Scheduler] = Scheduler
     runner: type[Runner] = Runner
     executor: type[Executor] = Executor
+    sampler: type[Sampler] = Sampler
 
 
 class Engine:
@@ -31,10 +35,12 @@ class Engine:
     ) -> None:
         parts = parts or Parts()
         self.config = config
-        self.model = Model.load(config.model, torch.device(config.device))
+        drafts = config.speculative_tokens > 0
+        self.model = weights.load(config.model, config.device, DTYPES[config.dtype], drafts)
         stream = stream or (ThreadStream() if config.device == "cpu" else CudaStream())
-        self.scheduler = parts.scheduler(config, self.model.config.eos_token_id)
-        self.runner = parts.runner(config, parts.executor(config, self.model), stream)
+        self.scheduler = parts.scheduler(config, parts.cache(config))
+        sampler = parts.sampler(config, self.model.config.vocab_size)
+        self.runner = parts.runner(config, parts.executor(config, self.model, sampler), stream)
         self._in_flight: deque[Launched] = deque()
 
     @property
@@ -48,14 +54,19 @@ class Engine:
 
     def step(self) -> list[Output]:
         """With async scheduling, launch step N+1 and then collect step N."""
-        step = self.scheduler.schedule()
+        step, outputs = self.scheduler.schedule(), []
         if step is not None:
-            self._in_flight.append(self.runner.launch(step))
+            try:
+                launched = self.runner.launch(step)
+            except SubmitError:
+                outputs = self.scheduler.postpone(step)
+                launched = self.runner.launch(step)
+            self._in_flight.append(launched)
         ahead = 1 if self.config.async_scheduling and step is not None else 0
-        if len(self._in_flight) <= ahead:
-            return []
-        launched = self._in_flight.popleft()
-        return self.scheduler.book(launched.step, self.runner.collect(launched))
+        if len(self._in_flight) > ahead:
+            launched = self._in_flight.popleft()
+            outputs += self.scheduler.book(launched.step, self.runner.collect(launched))
+        return outputs
 
     def generate(self, sequences: list[Sequence]) -> list[Output]:
         """Run these to their end."""

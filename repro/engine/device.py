@@ -1,57 +1,40 @@
 """What lives on the device between steps. Only work in the stream may touch it."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from math import prod
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from repro.engine.cache import FREE
-from repro.engine.config import BLOCK_SIZE, EngineConfig
-from repro.engine.kernels import twins
+from repro.engine.config import BLOCK_SIZE, FREE, NULL, EngineConfig
+from repro.engine.kernels import kernels_for
 from repro.engine.kernels.lookup import Guard
+from repro.engine.kernels.window import FlushRule
 from repro.engine.model_config import ModelConfig
+from repro.engine.state_pool import StatePool, slot_floats
+
+DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
 
 
-def upload(values: Sequence[Any], device: torch.device, dtype: torch.dtype = torch.int64) -> Tensor:
-    """Host values on the device, through pinned memory so that the host does not wait."""
-    staged = torch.tensor(values, dtype=dtype, pin_memory=device.type == "cuda")
-    return staged.to(device, non_blocking=True)
+def kv_shape(config: EngineConfig, model: ModelConfig) -> tuple[int, ...]:
+    layers = model.kv_layers - (not config.speculative_tokens)
+    return layers, config.num_blocks, BLOCK_SIZE, 2, model.num_key_value_heads, model.head_dim
 
 
-class Kernels:
-    def __init__(self, device: torch.device) -> None:
-        self.conv_step: Callable[..., Tensor] = twins.conv_step
-        self.gdn_step: Callable[..., Tensor] = twins.gdn_step
-        self.copy_state: Callable[..., None] = twins.copy_state
-        self.paged_attention: Callable[..., Tensor] = twins.paged_attention
-        if device.type == "cuda":
-            from repro.engine.kernels import triton_attention, triton_state
-
-            self.conv_step, self.gdn_step = triton_state.conv_step, triton_state.gdn_step
-            self.copy_state = triton_state.copy_state
-            self.paged_attention = triton_attention.paged_attention
+def _zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    if device.type != "cpu":
+        return torch.zeros(shape, dtype=dtype, device=device)
+    # NumPy leaves a page untouched until it is used, and most of a cache never is.
+    return torch.from_numpy(np.zeros(prod(shape) * dtype.itemsize, np.uint8)).view(dtype).view(shape)
 
 
 class DeviceState:
-    def __init__(self, config: EngineConfig, model: ModelConfig) -> None:
+    def __init__(self, config: EngineConfig, model: ModelConfig, flush: FlushRule) -> None:
         self.device = device = torch.device(config.device)
-        self.kernels = Kernels(device)
-        heads, size = model.num_key_value_heads, model.head_dim
-        # Never read before it is written, so the pages need not be touched now.
-        self.kv = torch.empty(
-            model.kv_layers, config.num_blocks, BLOCK_SIZE, 2, heads, size, device=device
-        )
-        # A slot holds all layers' recurrent state in one row, so a snapshot is one copy.
-        matrix = (model.linear_num_value_heads, model.linear_value_head_dim, -1)
-        sizes = [
-            model.value_width * model.linear_key_head_dim,
-            (model.linear_conv_kernel_dim - 1) * model.conv_width,
-        ]
-        self.states = torch.zeros(config.num_slots, model.gdn_layers * sum(sizes), device=device)
-        parts = torch.split(self.states, sizes * model.gdn_layers, dim=1)
-        self.matrices = [torch.unflatten(part, 1, matrix) for part in parts[::2]]
-        self.tails = [torch.unflatten(part, 1, (-1, model.conv_width)) for part in parts[1::2]]
+        self.kernels = kernels_for(config.device)
+        self.kv = _zeros(kv_shape(config, model), DTYPES[config.dtype], device).unbind()
+        size = (config.num_slots, slot_floats(model, config.replay_window))
+        self.pool = StatePool(config, model, self.kernels, _zeros(size, torch.float32, device), flush)
         owners = torch.full((config.num_slots,), FREE, device=device)
         self.guard = Guard(owners, config.allow_gpu_fault)
 
@@ -62,5 +45,7 @@ class DeviceState:
         self.slots = by_seat(config.width)
         self.owner = by_seat()
         self.position = by_seat()  # Tokens computed, which the host learns a step late.
-        self.accepted = by_seat()  # By the last step; 0 once the request has ended.
+        self.live = by_seat()  # 0 once the request has ended.
+        self.accepted = by_seat() + 1  # By the last step.
+        self.accepted[NULL] = 0
         self.tokens = by_seat(config.width)  # The next input: the last token drawn, then drafts.

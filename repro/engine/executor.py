@@ -1,23 +1,26 @@
 """The device's side of a step. Every method runs in the stream and never waits for the host.
 
-`verify` and `finish` have shapes fixed by the batch size and the features, and take their inputs
-from static tensors, which is what capturing them in CUDA graphs needs.
+A decode step is `forward`, `draw` and `finish`. Their shapes are fixed by the batch size, and they
+take their inputs from static tensors, which is what capturing them in CUDA graphs needs.
 """
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from repro.engine.cache import CACHED
-from repro.engine.config import BLOCK_SIZE, MAX_TOP_LOGPROBS, NULL, EngineConfig
-from repro.engine.device import DeviceState, upload
+from repro.engine.config import BLOCK_SIZE, CACHED, MAX_TOP_LOGPROBS, NULL, EngineConfig
+from repro.engine.device import DeviceState
 from repro.engine.kernels.lookup import Lookup, Rows
+from repro.engine.kernels.packed import Packed, Piece
+from repro.engine.kernels.window import FlushRule
 from repro.engine.memory import DecodeMemory, PrefillMemory
 from repro.engine.model import Model
-from repro.engine.sampler import Features, Sampler
+from repro.engine.sampler import Extras, Sampler
 from repro.engine.step import Admission, Chunk, Step
+from repro.engine.upload import upload, upload_each
 
 NO_DRAFT = -1  # Equals no token, so it is never accepted.
 
@@ -34,129 +37,174 @@ class StepTensors:
         self.targets = rows()  # Where a row's state goes if it crosses a block boundary.
         self.tokens = rows(config.width)
         self.counts = rows()
+        self.live = rows()
         self.top_tokens = rows(config.width, MAX_TOP_LOGPROBS)
         # The drawn token's, then those of the top tokens.
         self.logprobs = rows(config.width, 1 + MAX_TOP_LOGPROBS, dtype=torch.float32)
 
 
+@dataclass(frozen=True)
+class Batch:
+    """What `forward` leaves for the rest of its step."""
+
+    seats: Tensor
+    drafts: Tensor
+    memory: DecodeMemory
+    hidden: Tensor
+    logits: Tensor
+
+
 class Executor:
     step_lookup = Lookup()  # Finds the state that a step starts from.
-    copy_lookup = Lookup()  # Finds the state that a snapshot copies.
+    restore_lookup = Lookup()  # Finds the snapshot that a cache hit starts from.
+    flush_rule = FlushRule()
 
-    def __init__(self, config: EngineConfig, model: Model) -> None:
-        self.config, self.model = config, model
-        self.state = DeviceState(config, model.config)
-        self.sampler = Sampler(config, model.config.vocab_size, model.config.eos_token_id)
+    def __init__(self, config: EngineConfig, model: Model, sampler: Sampler) -> None:
+        self.config, self.model, self.sampler = config, model, sampler
+        self.state = DeviceState(config, model.config, self.flush_rule)
         self.io = StepTensors(config, config.device)
         with self.state.device:
             # A null row on either side keeps even a lookup that overruns inside this tensor.
-            self._table = torch.zeros(config.max_num_seqs + 2, config.width, dtype=torch.int64)[
-                1:-1
-            ]
-            self._offsets = torch.arange(config.width)
-        self._verified: tuple[DecodeMemory, Tensor] | None = None
+            table = torch.zeros(config.max_num_seqs + 2, config.width, dtype=torch.int64)
+            self._table, self._offsets = table[1:-1], torch.arange(config.width)
+            self._greedy = torch.zeros(config.max_num_seqs, 1)  # A temperature, and a mark.
+        self._batches: dict[int, Batch] = {}  # By size, since each size's graphs keep their own.
 
     def prefill(self, step: Step) -> None:
         state = self.state
         if step.grants:
-            slots, owners = upload(list(step.grants.items()), state.device).t()
+            slots, owners = upload([list(step.grants), list(step.grants.values())], state.device)
             state.guard.owners[slots] = owners
         if step.new_blocks:
             seats, columns, blocks = upload(step.new_blocks, state.device).t()
             state.block_table[seats, columns] = blocks
-        for work in step.prefill:
-            if isinstance(work, Admission):
-                self._admit(work)
-            else:
-                self._compute(work)
+        if step.admissions:
+            self.admit(step.admissions)
+        if step.chunks:
+            self.compute(step.chunks)
 
-    def verify(self, size: int, features: Features) -> None:
-        """Feed each row its last token and its drafts, and draw."""
-        state, io = self.state, self.io
-        # The host schedules a request once more before it hears that it ended. Such a row
-        # becomes padding here: the null seat has count 0, null slots and null blocks.
-        counts = state.accepted[io.seats[:size]]
-        seats = io.seats[:size] * (counts > 0)
-        table = torch.index_select(state.slots, 0, seats, out=self._table[:size])
-        rows = Rows(table, counts, state.owner[seats], state.guard, self.step_lookup)
-        memory = DecodeMemory(state, seats, state.position[seats][:, None] + self._offsets, rows)
-        fed = state.tokens[seats]
-        hidden = self.model(fed.clamp(min=0), self.model.rotation(memory.positions), memory)
-        logits = self.model.logits(hidden)
-        tokens, accepted, ended = self.sampler.draw(logits, seats, fed[:, 1:], features)
-        state.position.index_add_(0, seats, accepted)
-        state.accepted[seats] = accepted * ~ended
-        state.tokens[:, 0][seats] = tokens.gather(1, (accepted - 1).clamp(min=0)[:, None])[:, 0]
-        io.tokens[:size], io.counts[:size] = tokens, accepted
-        if features.logprobs:
-            logprobs = F.log_softmax(logits, dim=-1)
-            top, io.top_tokens[:size] = logprobs.topk(MAX_TOP_LOGPROBS)
-            io.logprobs[:size] = torch.cat([logprobs.gather(2, tokens[..., None]), top], dim=2)
-        self._verified = memory, hidden
+    def admit(self, requests: list[Admission]) -> None:
+        if hits := [request for request in requests if request.snapshot != NULL]:
+            self.restore(hits)
+        if misses := [request for request in requests if request.snapshot == NULL]:
+            self.clear(misses)
+        state, no_drafts = self.state, [NO_DRAFT] * self.config.speculative_tokens
+        rows = [
+            (r.seat, r.owner, len(r.tokens) - 1, r.slots, [r.tokens[-1], *no_drafts])
+            for r in requests
+        ]
+        seats, *columns = upload_each(list(zip(*rows, strict=True)), state.device)
+        tables = (state.owner, state.position, state.slots, state.tokens)
+        for table, column in zip(tables, columns, strict=True):
+            table.index_copy_(0, seats, column)
+        state.live.index_fill_(0, seats, 1)
+        state.accepted.index_fill_(0, seats, 1)  # Prefill leaves the state in the first slot.
+        self.sampler.admit(requests, seats)
 
-    def finish(self, size: int) -> None:
-        """Post-processing: the snapshots and the next drafts, both by the accepted counts."""
-        assert self._verified is not None
-        memory, hidden = self._verified
-        if self.config.prefix_caching:
-            to_boundary = BLOCK_SIZE - memory.positions[:, 0] % BLOCK_SIZE
-            counts = to_boundary * (to_boundary <= self.io.counts[:size])
-            rows = replace(memory.rows, counts=counts, lookup=self.copy_lookup)
-            self.state.kernels.copy_state(
-                self.state.states, rows, self.io.targets[:size], rows.owners
-            )
-        if self.config.speculative_tokens:
-            self._draft(memory, hidden, self.io.tokens[:size], self.io.counts[:size])
+    def restore(self, requests: list[Admission]) -> None:
+        rows = [(r.seat, r.owner, r.slots[0], CACHED, [r.snapshot, *r.slots]) for r in requests]
+        seats, owners, targets, cached, table = upload_each(
+            list(zip(*rows, strict=True)), self.state.device
+        )
+        counts = self.restore_counts(seats)
+        snapshots = Rows(table[:, :1], counts, cached, self.state.guard, self.restore_lookup)
+        self.state.pool.copy(snapshots, targets, owners)
+        self.state.pool.fold_windows([request.slots[0] for request in requests])
 
-    def _draft(self, memory: DecodeMemory, hidden: Tensor, tokens: Tensor, counts: Tensor) -> None:
-        model = self.model
-        # The head's KV past the accepted tokens is provisional; the next step overwrites it.
-        hidden = model.draft(tokens, hidden, model.rotation(memory.positions), memory)
-        last = (counts - 1).clamp(min=0)[:, None]
-        hidden = hidden.gather(1, last[..., None].expand(-1, -1, hidden.shape[2]))
-        positions = memory.positions.gather(1, last)
-        drafts = [model.logits(hidden).argmax(-1)]
-        while len(drafts) < self.config.speculative_tokens:
-            positions = positions + 1
-            further = replace(memory, positions=positions)
-            hidden = model.draft(drafts[-1], hidden, model.rotation(positions), further)
-            drafts.append(model.logits(hidden).argmax(-1))
-        self.state.tokens[:, 1:][memory.seats] = torch.cat(drafts, dim=1)
+    def restore_counts(self, seats: Tensor) -> Tensor:
+        """A snapshot is a row of one slot, whatever the seat's last step accepted."""
+        return torch.ones_like(seats)
 
-    def _admit(self, request: Admission) -> None:
-        state, seat = self.state, request.seat
-        first = [request.tokens[-1], *[NO_DRAFT] * self.config.speculative_tokens]
-        state.slots[seat], state.tokens[seat] = upload([request.slots, first], state.device)
-        state.owner[seat].fill_(request.owner)
-        state.position[seat].fill_(len(request.tokens) - 1)
-        state.accepted[seat].fill_(1)  # Prefill leaves the state in the first slot.
-        self.sampler.admit(request)
-        if request.snapshot == NULL:
-            state.states.index_fill_(0, self._first_slot(seat), 0)
-        else:
-            self._copy(request.snapshot, CACHED, request.slots[0], request.owner)
+    def clear(self, requests: list[Admission]) -> None:
+        slots, owners = upload([(r.slots[0], r.owner) for r in requests], self.state.device).t()
+        self.state.pool.slots.index_fill_(0, self.state.guard.admit(slots, owners), 0)
 
-    def _compute(self, chunk: Chunk) -> None:
+    def compute(self, chunks: list[Chunk]) -> None:
         state, model = self.state, self.model
-        tokens = upload([chunk.tokens], state.device)
-        end = chunk.start + len(chunk.tokens) - 1
-        positions = torch.arange(chunk.start, end, device=state.device)[None]
-        seats = upload([chunk.seat], state.device)
-        memory = PrefillMemory(state, seats, positions, self._first_slot(chunk.seat), end)
-        rotation = model.rotation(positions)
-        hidden = model(tokens[:, :-1], rotation, memory)
+        pieces, columns, start = [], [], 0
+        for c in chunks:
+            ids, length = np.array(c.tokens), len(c.tokens) - 1
+            pieces.append(Piece(start, length, c.start, c.seat, c.slot, c.owner, c.snapshot))
+            columns.append([ids[:-1], ids[1:], c.start + np.arange(length), [c.seat] * length])
+            start += length
+        tokens, following, positions, seats = upload(np.hstack(columns), state.device)[:, None]
+        memory = PrefillMemory(state, seats, positions, Packed(pieces, state.guard))
+        hidden = model(tokens, model.angles(positions), memory)
         if self.config.speculative_tokens:
             # A cached block's last entry has seen the token that followed it in the request that
             # wrote it. For another request that can cost a draft, but never changes the output.
-            memory.store(-1, *model.draft_keys_values(tokens[:, 1:], hidden, rotation))
-        if chunk.snapshot != NULL:
-            self._copy(chunk.slot, chunk.owner, chunk.snapshot, CACHED)
+            angles = self.draft_angles(positions)
+            memory.store(-1, *model.draft_keys_values(following, hidden, angles, memory))
+        state.pool.empty_windows([chunk.snapshot for chunk in chunks if chunk.snapshot != NULL])
 
-    def _first_slot(self, seat: int) -> Tensor:
-        return self.state.guard.admit(self.state.slots[seat, :1], self.state.owner[seat])
+    def forward(self, size: int) -> None:
+        """Feed each row its last token and its drafts."""
+        state = self.state
+        seats, rows = self.claim(self.io.seats[:size])
+        positions, fed = state.position[seats][:, None] + self._offsets, state.tokens[seats]
+        memory = DecodeMemory(state, seats[:, None], positions, rows)
+        hidden = self.model(fed.clamp(min=0), self.model.angles(positions), memory)
+        logits = self.logits(hidden, seats, positions)
+        self._batches[size] = Batch(seats, fed[:, 1:], memory, hidden, logits)
 
-    def _copy(self, source: int, source_owner: int, target: int, target_owner: int) -> None:
-        values = [[source], [1], [source_owner], [target], [target_owner]]
-        table, counts, owners, targets, target_owners = upload(values, self.state.device)
-        rows = Rows(table[None], counts, owners, self.state.guard, self.copy_lookup)
-        self.state.kernels.copy_state(self.state.states, rows, targets, target_owners)
+    def claim(self, seats: Tensor) -> tuple[Tensor, Rows]:
+        """The host schedules a request once more before it hears that it ended. Such a row
+        becomes padding here: the null seat has count 0, null slots and null blocks."""
+        state = self.state
+        seats = seats * state.live[seats]
+        table = torch.index_select(state.slots, 0, seats, out=self._table[: len(seats)])
+        counts, owners = state.accepted[seats], state.owner[seats]
+        return seats, Rows(table, counts, owners, state.guard, self.step_lookup)
+
+    def logits(self, hidden: Tensor, seats: Tensor, positions: Tensor) -> Tensor:
+        return self.model.logits(hidden)
+
+    def draw(self, size: int, extras: Extras) -> None:
+        batch, io = self._batches[size], self.io
+        io.tokens[:size], io.counts[:size], io.live[:size] = self.sampler.draw(
+            batch.logits, batch.seats, batch.memory.positions, batch.drafts, extras
+        )
+
+    def undo_draw(self, size: int) -> None:
+        self.sampler.undo(self._batches[size].seats, self.io.tokens[:size], self.io.counts[:size])
+
+    def score(self, size: int) -> None:
+        """The logprobs of the drawn tokens and of the likeliest."""
+        logprobs, io = F.log_softmax(self._batches[size].logits, -1, dtype=torch.float32), self.io
+        top, io.top_tokens[:size] = logprobs.topk(MAX_TOP_LOGPROBS)
+        io.logprobs[:size] = torch.cat([logprobs.gather(2, io.tokens[:size, :, None]), top], dim=2)
+
+    def finish(self, size: int) -> None:
+        """Post-processing, all by the accepted counts: the next inputs, snapshots and drafts."""
+        state, batch = self.state, self._batches[size]
+        tokens, counts, seats = self.io.tokens[:size], self.io.counts[:size], batch.seats
+        state.position.index_add_(0, seats, counts)
+        state.accepted[seats], state.live[seats] = counts, self.io.live[:size]
+        last = (counts - 1).clamp(min=0)[:, None]
+        if self.config.prefix_caching:
+            to_boundary = BLOCK_SIZE - batch.memory.positions[:, 0] % BLOCK_SIZE
+            crossed = to_boundary * (to_boundary <= counts)
+            rows = replace(batch.memory.rows, counts=crossed, lookup=Lookup())
+            state.pool.copy(rows, self.io.targets[:size], rows.owners)
+        drafts = self._draft(batch, tokens, last) if self.config.speculative_tokens else []
+        state.tokens[seats] = torch.cat([tokens.gather(1, last), *drafts], dim=1)
+
+    def draft_angles(self, positions: Tensor) -> Tensor:
+        return self.model.angles(positions)
+
+    def _draft(self, batch: Batch, tokens: Tensor, last: Tensor) -> list[Tensor]:
+        model, memory, greedy = self.model, batch.memory, self._greedy[: len(tokens)]
+
+        def likeliest(hidden: Tensor) -> Tensor:
+            return self.state.kernels.pick(model.logits(hidden), greedy[:, 0], greedy)
+
+        # The head's KV past the accepted tokens is provisional; the next step overwrites it.
+        hidden = model.draft(tokens, batch.hidden, self.draft_angles(memory.positions), memory)
+        hidden = hidden.gather(1, last[..., None].expand(-1, -1, hidden.shape[2]))
+        positions, drafts = memory.positions.gather(1, last), [likeliest(hidden)]
+        while len(drafts) < self.config.speculative_tokens:
+            positions = positions + 1
+            further = replace(memory, positions=positions)
+            hidden = model.draft(drafts[-1], hidden, self.draft_angles(positions), further)
+            drafts.append(likeliest(hidden))
+        return drafts

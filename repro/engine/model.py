@@ -1,23 +1,23 @@
-"""The Qwen3.5 text model and its multi-token-prediction head, under the checkpoint's own names.
+"""The Qwen3.5 text model and its multi-token-prediction head.
 
 The layers hold weights only. Whatever looks back along the sequence goes through a `Memory`, so
 training, prefill and decode share this code. Activations are [batch, tokens, ...].
 """
 
-from pathlib import Path
 from typing import Protocol
 
 import torch
-from safetensors.torch import load_file
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from repro.engine.kernels import Kernels
 from repro.engine.model_config import ModelConfig
-
-Rotation = tuple[Tensor, Tensor]
 
 
 class Memory(Protocol):
+    @property
+    def kernels(self) -> Kernels: ...
+
     def convolve(self, layer: int, inputs: Tensor, weight: Tensor) -> Tensor:
         """Causal convolution and SiLU of [B, T, C] by [C, K]."""
 
@@ -28,99 +28,102 @@ class Memory(Protocol):
         """Causal attention: q [B, T, H, d], k and v [B, T, G, d]."""
 
 
-def _linear(inputs: int, outputs: int) -> nn.Linear:
-    return nn.Linear(inputs, outputs, bias=False)
-
-
-class Norm(nn.Module):
-    """RMS norm that scales by `offset + weight`. Only the GDN output norm has offset 0."""
-
-    def __init__(self, width: int, eps: float, offset: float = 1.0) -> None:
+class Weight(nn.Module):
+    def __init__(self, *shape: int) -> None:
         super().__init__()
-        self.weight = nn.Parameter(torch.full((width,), 1.0 - offset))
-        self.eps, self.offset = eps, offset
+        self.weight = nn.Parameter(torch.empty(shape))
 
-    def forward(self, x: Tensor) -> Tensor:
-        x = x.float()
-        scale = torch.rsqrt((x * x).mean(-1, keepdim=True) + self.eps)
-        return x * scale * (self.offset + self.weight)
+
+class Projections(Weight):
+    """A checkpoint's projections of one input, stacked so that they are one matrix product."""
+
+    def __init__(self, inputs: int, **outputs: int) -> None:
+        super().__init__(sum(outputs.values()), inputs)
+        self.names, self.sizes = list(outputs), list(outputs.values())
+
+    def forward(self, x: Tensor) -> list[Tensor]:
+        return list(F.linear(x, self.weight).split_with_sizes(self.sizes, dim=-1))
+
+
+class Norm(Weight):
+    def __init__(self, width: int, config: ModelConfig) -> None:
+        super().__init__(width)
+        self.eps = config.rms_norm_eps
+
+    def of_sum(self, x: Tensor, more: Tensor | None, memory: Memory) -> tuple[Tensor, Tensor]:
+        """The norm of x + more, and the sum."""
+        return memory.kernels.add_norm(x, more, self.weight, self.eps)
+
+
+def _heads(x: Tensor, size: int) -> Tensor:
+    return x.view(*x.shape[:2], -1, size)
 
 
 class Mlp(nn.Module):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
-        self.gate_proj = _linear(config.hidden_size, config.intermediate_size)
-        self.up_proj = _linear(config.hidden_size, config.intermediate_size)
-        self.down_proj = _linear(config.intermediate_size, config.hidden_size)
+        width, inner = config.hidden_size, config.intermediate_size
+        self.inputs = Projections(width, gate_proj=inner, up_proj=inner)
+        self.down_proj = Weight(width, inner)
 
-    def forward(self, x: Tensor) -> Tensor:
-        out: Tensor = self.down_proj(F.silu(self.gate_proj(x)) * self.up_proj(x))
-        return out
+    def forward(self, x: Tensor, memory: Memory) -> Tensor:
+        gate, up = self.inputs(x)
+        gated = memory.kernels.gate(up.unsqueeze(2), gate.unsqueeze(2), silu=True)
+        return F.linear(gated.flatten(2), self.down_proj.weight)
 
 
 class GatedDeltaNet(nn.Module):
     def __init__(self, config: ModelConfig, index: int) -> None:
         super().__init__()
         self.config, self.index = config, index
-        width, heads, channels = (
+        heads, values = config.linear_num_value_heads, config.value_width
+        self.inputs = Projections(
             config.hidden_size,
-            config.linear_num_value_heads,
-            config.conv_width,
+            in_proj_qkv=config.conv_width,
+            in_proj_z=values,
+            in_proj_a=heads,
+            in_proj_b=heads,
         )
-        self.in_proj_qkv = _linear(width, channels)
-        self.in_proj_z = _linear(width, config.value_width)
-        self.in_proj_a = _linear(width, heads)
-        self.in_proj_b = _linear(width, heads)
-        self.conv1d = nn.Conv1d(
-            channels, channels, config.linear_conv_kernel_dim, groups=channels, bias=False
-        )
-        self.A_log = nn.Parameter(torch.zeros(heads))
-        self.dt_bias = nn.Parameter(torch.zeros(heads))
-        self.norm = Norm(config.linear_value_head_dim, config.rms_norm_eps, offset=0.0)
-        self.out_proj = _linear(config.value_width, width)
+        self.conv1d = Weight(config.conv_width, 1, config.linear_conv_kernel_dim)
+        self.A_log = nn.Parameter(torch.empty(heads))
+        self.dt_bias = nn.Parameter(torch.empty(heads))
+        self.norm = Weight(config.linear_value_head_dim)
+        self.out_proj = Weight(config.hidden_size, values)
 
     def forward(self, x: Tensor, memory: Memory) -> Tensor:
-        config = self.config
-        mixed = memory.convolve(self.index, self.in_proj_qkv(x), self.conv1d.weight[:, 0])
+        config, kernels = self.config, memory.kernels
+        keys, values = config.linear_key_head_dim, config.linear_value_head_dim
+        mixed, z, a, b = self.inputs(x)
+        mixed = memory.convolve(self.index, mixed, self.conv1d.weight[:, 0])
         q, k, v = mixed.split_with_sizes([config.key_width] * 2 + [config.value_width], dim=-1)
-        keys, values = (-1, config.linear_key_head_dim), (-1, config.linear_value_head_dim)
-        g = -self.A_log.exp() * F.softplus(self.in_proj_a(x).float() + self.dt_bias)
-        beta = self.in_proj_b(x).float().sigmoid()
-        q, k = torch.unflatten(q, -1, keys), torch.unflatten(k, -1, keys)
-        read = memory.recur(self.index, q, k, torch.unflatten(v, -1, values), g, beta)
-        out: Tensor = self.out_proj(self.norm(read).flatten(-2) * F.silu(self.in_proj_z(x)))
-        return out
-
-
-def _rotate(x: Tensor, rotation: Rotation) -> Tensor:
-    cos, sin = rotation
-    half = cos.shape[-1]
-    a, b, rest = x[..., :half], x[..., half : 2 * half], x[..., 2 * half :]
-    return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], dim=-1)
+        g, beta = kernels.gates(a, b, self.A_log, self.dt_bias)
+        read = memory.recur(self.index, _heads(q, keys), _heads(k, keys), _heads(v, values), g, beta)
+        gated = kernels.gated_norm(read, _heads(z, values), self.norm.weight, config.rms_norm_eps)
+        return F.linear(gated.flatten(2), self.out_proj.weight)
 
 
 class GatedAttention(nn.Module):
     def __init__(self, config: ModelConfig, index: int) -> None:
         super().__init__()
         self.index, self.size = index, config.head_dim
-        width, inner = config.hidden_size, config.num_attention_heads * self.size
-        self.q_proj = _linear(width, 2 * inner)
-        self.k_proj = _linear(width, config.num_key_value_heads * self.size)
-        self.v_proj = _linear(width, config.num_key_value_heads * self.size)
-        self.o_proj = _linear(inner, width)
-        self.q_norm = Norm(self.size, config.rms_norm_eps)
-        self.k_norm = Norm(self.size, config.rms_norm_eps)
+        inner, shared = (n * self.size for n in (config.num_attention_heads, config.num_key_value_heads))
+        self.inputs = Projections(config.hidden_size, q_proj=2 * inner, k_proj=shared, v_proj=shared)
+        self.o_proj = Weight(config.hidden_size, inner)
+        self.q_norm, self.k_norm = Norm(self.size, config), Norm(self.size, config)
 
-    def keys_values(self, x: Tensor, rotation: Rotation) -> tuple[Tensor, Tensor]:
-        k = self.k_norm(self.k_proj(x).unflatten(-1, (-1, self.size)))
-        return _rotate(k, rotation), self.v_proj(x).unflatten(-1, (-1, self.size))
+    def project(self, x: Tensor, angles: Tensor, memory: Memory) -> tuple[Tensor, Tensor, Tensor]:
+        """Each head's raw query beside its gate, and the finished keys and values."""
+        q, k, v = self.inputs(x)
+        norm = self.k_norm
+        k = memory.kernels.norm_rotate(_heads(k, self.size), norm.weight, norm.eps, angles)
+        return _heads(q, 2 * self.size), k, _heads(v, self.size)
 
-    def forward(self, x: Tensor, rotation: Rotation, memory: Memory) -> Tensor:
-        q, gate = self.q_proj(x).unflatten(-1, (-1, 2 * self.size)).chunk(2, dim=-1)
-        q = _rotate(self.q_norm(q), rotation)
-        read = memory.attend(self.index, q, *self.keys_values(x, rotation))
-        out: Tensor = self.o_proj((read * gate.sigmoid()).flatten(-2))
-        return out
+    def forward(self, x: Tensor, angles: Tensor, memory: Memory) -> Tensor:
+        both, k, v = self.project(x, angles, memory)
+        q, gate = both.chunk(2, dim=-1)
+        q = memory.kernels.norm_rotate(q, self.q_norm.weight, self.q_norm.eps, angles)
+        gated = memory.kernels.gate(memory.attend(self.index, q, k, v), gate, silu=False)
+        return F.linear(gated.flatten(2), self.o_proj.weight)
 
 
 class Layer(nn.Module):
@@ -133,40 +136,40 @@ class Layer(nn.Module):
             self.linear_attn = GatedDeltaNet(config, index)
         else:
             self.self_attn = GatedAttention(config, index)
-        self.input_layernorm = Norm(config.hidden_size, config.rms_norm_eps)
-        self.post_attention_layernorm = Norm(config.hidden_size, config.rms_norm_eps)
+        self.input_layernorm = Norm(config.hidden_size, config)
+        self.post_attention_layernorm = Norm(config.hidden_size, config)
         self.mlp = Mlp(config)
 
-    def forward(self, x: Tensor, rotation: Rotation, memory: Memory) -> Tensor:
-        y = self.input_layernorm(x)
-        if self.recurrent:
-            x = x + self.linear_attn(y, memory)
-        else:
-            x = x + self.self_attn(y, rotation, memory)
-        out: Tensor = x + self.mlp(self.post_attention_layernorm(x))
-        return out
+    def forward(
+        self, x: Tensor, more: Tensor | None, angles: Tensor, memory: Memory
+    ) -> tuple[Tensor, Tensor]:
+        """Takes and gives the residual stream as two terms, which the next norm adds."""
+        y, x = self.input_layernorm.of_sum(x, more, memory)
+        mixed = self.linear_attn(y, memory) if self.recurrent else self.self_attn(y, angles, memory)
+        y, x = self.post_attention_layernorm.of_sum(x, mixed, memory)
+        return x, self.mlp(y, memory)
 
 
 class Trunk(nn.Module):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
-        kinds = config.layer_types
-        self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size)
+        kinds = config.kinds
+        self.embed_tokens = Weight(config.vocab_size, config.hidden_size)
         self.layers = nn.ModuleList(
             Layer(config, kind, kinds[:at].count(kind)) for at, kind in enumerate(kinds)
         )
-        self.norm = Norm(config.hidden_size, config.rms_norm_eps)
+        self.norm = Norm(config.hidden_size, config)
 
 
 class DraftHead(nn.Module):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
-        width, eps = config.hidden_size, config.rms_norm_eps
-        self.pre_fc_norm_embedding = Norm(width, eps)
-        self.pre_fc_norm_hidden = Norm(width, eps)
-        self.fc = _linear(2 * width, width)
+        width = config.hidden_size
+        self.pre_fc_norm_embedding = Norm(width, config)
+        self.pre_fc_norm_hidden = Norm(width, config)
+        self.fc = Weight(width, 2 * width)
         self.layers = nn.ModuleList([Layer(config, "full_attention", config.kv_layers - 1)])
-        self.norm = Norm(width, eps)
+        self.norm = Norm(width, config)
 
     @property
     def layer(self) -> Layer:
@@ -174,58 +177,56 @@ class DraftHead(nn.Module):
         assert isinstance(layer, Layer)
         return layer
 
-    def join(self, embedding: Tensor, hidden: Tensor) -> Tensor:
-        both = [self.pre_fc_norm_embedding(embedding), self.pre_fc_norm_hidden(hidden)]
-        out: Tensor = self.fc(torch.cat(both, dim=-1))
-        return out
+    def join(self, embedding: Tensor, hidden: Tensor, memory: Memory) -> Tensor:
+        embedding, _ = self.pre_fc_norm_embedding.of_sum(embedding, None, memory)
+        hidden, _ = self.pre_fc_norm_hidden.of_sum(hidden, None, memory)
+        return F.linear(torch.cat([embedding, hidden], dim=-1), self.fc.weight)
 
 
 class Model(nn.Module):
+    """Its weights are unset: `weights.load` or the trainer fills them."""
+
     frequencies: Tensor
 
-    def __init__(self, config: ModelConfig) -> None:
+    def __init__(self, config: ModelConfig, drafts: bool = True) -> None:
         super().__init__()
         self.config = config
         self.model = Trunk(config)
-        self.mtp = DraftHead(config)
-        rope = config.rope_parameters
-        turned = int(config.head_dim * rope.partial_rotary_factor)
-        frequencies = 1.0 / rope.rope_theta ** (torch.arange(0, turned, 2).float() / turned)
-        self.register_buffer("frequencies", frequencies, persistent=False)
+        if drafts:
+            self.mtp = DraftHead(config)
+        if not config.tie_word_embeddings:
+            self.lm_head = Weight(config.vocab_size, config.hidden_size)
+        turned = int(config.head_dim * config.partial_rotary_factor)
+        exponents = torch.arange(0, turned, 2, device="cpu").float() / turned
+        self.register_buffer("frequencies", 1.0 / config.rope_theta**exponents, persistent=False)
 
-    @classmethod
-    def load(cls, folder: Path, device: torch.device) -> "Model":
-        """In fp32, whatever the file holds."""
-        model = cls(ModelConfig.load(folder))
-        model.load_state_dict(load_file(folder / "model.safetensors"))
-        return model.to(device).requires_grad_(False)
+    def angles(self, positions: Tensor) -> Tensor:
+        return positions[..., None] * self.frequencies
 
-    def rotation(self, positions: Tensor) -> Rotation:
-        angles = positions[..., None, None].float() * self.frequencies
-        return angles.cos(), angles.sin()
-
-    def forward(self, tokens: Tensor, rotation: Rotation, memory: Memory) -> Tensor:
+    def forward(self, tokens: Tensor, angles: Tensor, memory: Memory) -> Tensor:
         """Hidden states after the final norm, which is where the draft head takes them."""
-        x = self.model.embed_tokens(tokens)
+        x, more = self._embed(tokens), None
         for layer in self.model.layers:
-            x = layer(x, rotation, memory)
-        out: Tensor = self.model.norm(x)
-        return out
+            x, more = layer(x, more, angles, memory)
+        return self.model.norm.of_sum(x, more, memory)[0]
 
-    def draft(
-        self, following: Tensor, hidden: Tensor, rotation: Rotation, memory: Memory
-    ) -> Tensor:
+    def draft(self, following: Tensor, hidden: Tensor, angles: Tensor, memory: Memory) -> Tensor:
         """From position t's hidden state and token t+1, the state that predicts token t+2."""
-        x = self.mtp.join(self.model.embed_tokens(following), hidden)
-        out: Tensor = self.mtp.norm(self.mtp.layer(x, rotation, memory))
-        return out
+        x = self.mtp.join(self._embed(following), hidden, memory)
+        x, more = self.mtp.layer(x, None, angles, memory)
+        return self.mtp.norm.of_sum(x, more, memory)[0]
 
     def draft_keys_values(
-        self, following: Tensor, hidden: Tensor, rotation: Rotation
+        self, following: Tensor, hidden: Tensor, angles: Tensor, memory: Memory
     ) -> tuple[Tensor, Tensor]:
         """All that a prompt needs of the draft head, since nothing is drafted inside it."""
-        x = self.mtp.join(self.model.embed_tokens(following), hidden)
-        return self.mtp.layer.self_attn.keys_values(self.mtp.layer.input_layernorm(x), rotation)
+        x, layer = self.mtp.join(self._embed(following), hidden, memory), self.mtp.layer
+        y, _ = layer.input_layernorm.of_sum(x, None, memory)
+        return layer.self_attn.project(y, angles, memory)[1:]
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return F.linear(hidden, self.model.embed_tokens.weight)
+        head = self.model.embed_tokens if self.config.tie_word_embeddings else self.lm_head
+        return F.linear(hidden, head.weight)
+
+    def _embed(self, tokens: Tensor) -> Tensor:
+        return F.embedding(tokens, self.model.embed_tokens.weight)

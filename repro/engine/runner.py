@@ -1,7 +1,9 @@
 """The host's side of a step: fill a buffer, enqueue the work, and later read the results."""
 
 import time
-from dataclasses import dataclass
+from bisect import bisect_left
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import cycle
 
@@ -9,18 +11,16 @@ import torch
 
 from repro.engine.config import NULL, EngineConfig
 from repro.engine.executor import Executor, StepTensors
+from repro.engine.graphs import Graphs, batch_sizes
+from repro.engine.injection import ATTEMPTS, InjectedError, Injector
 from repro.engine.kernels.lookup import Guard
-from repro.engine.sampler import Features
+from repro.engine.sampler import Extras
 from repro.engine.sequence import Token
-from repro.engine.step import Step
+from repro.engine.step import Lease, Results, Step
 from repro.engine.stream import Event, Stream
 
-STALL_PERIOD = 1.5  # Seconds between the stalls of `stall_ms`.
-
-
-def _next_period() -> float:
-    """On the machine's clock and not the engine's, so each boot meets the stalls elsewhere."""
-    return (time.monotonic() // STALL_PERIOD + 1) * STALL_PERIOD
+# Seconds between the stalls of `stall_ms`. A GPU makes the same tokens in less time.
+STALL_PERIODS = {"cpu": 1.5, "cuda": 0.5}
 
 
 class HostBuffer(StepTensors):
@@ -37,58 +37,15 @@ class HostBuffer(StepTensors):
         self.seats.numpy()[:] = [lease.seat for lease in step.rows] + padding
         self.targets.numpy()[:] = [lease.target for lease in step.rows] + padding
 
-
-@dataclass(frozen=True)
-class Launched:
-    step: Step
-    buffer: HostBuffer
-    wait_for_results: Event
-
-
-class Runner:
-    def __init__(self, config: EngineConfig, executor: Executor, stream: Stream) -> None:
-        self.config, self.executor, self.stream = config, executor, stream
-        self._buffers = cycle([HostBuffer(config), HostBuffer(config)])
-        self._next_stall = _next_period() + STALL_PERIOD  # None while the server warms up.
-
-    def prepare_inputs(self, buffer: HostBuffer, step: Step) -> None:
-        # Wait first. We have had the results of the step that last used this buffer, but its
-        # post-processing runs on after them and has yet to read the snapshot targets.
-        buffer.wait_until_free()
-        buffer.fill(step)
-
-    def launch(self, step: Step) -> Launched:
-        buffer, stream, executor = next(self._buffers), self.stream, self.executor
-        self.prepare_inputs(buffer, step)
-        features = Features.of([lease.sequence.sampling for lease in step.rows])
-        size = self._padded(len(step.rows))
-        stream.enqueue(partial(executor.prefill, step))
-        if size:
-            stream.copy(executor.io.seats, buffer.seats)
-            stream.enqueue(partial(executor.verify, size, features))
-        if self.config.speculative_tokens:
-            # Results go first, so that the host works while the draft head does.
-            results = self._read_back(buffer, features)
-            self._post_process(buffer, size)
-        else:
-            self._post_process(buffer, size)
-            results = self._read_back(buffer, features)
-        buffer.wait_until_free = stream.record()
-        return Launched(step, buffer, results)
-
-    def collect(self, launched: Launched) -> list[list[Token]]:
-        """Each row's new tokens. For bookkeeping only: the next step has its own on the device."""
-        launched.wait_for_results()
-        buffer, rows = launched.buffer, launched.step.rows
-        Guard.raise_if_tripped(buffer.guard_flag)
-        counts, tokens = buffer.counts.tolist(), buffer.tokens[: len(rows)].tolist()
-        results = []
+    def read(self, rows: list[Lease]) -> Results:
+        counts, tokens = self.counts[: len(rows)].tolist(), self.tokens[: len(rows)].tolist()
+        results: Results = []
         for row, lease in enumerate(rows):
             drawn, top = tokens[row][: counts[row]], lease.sequence.sampling.logprobs
             if top is None:
-                results.append([Token(token) for token in drawn])
+                results.append(list(map(Token, drawn)))
                 continue
-            logprobs, others = buffer.logprobs[row].tolist(), buffer.top_tokens[row].tolist()
+            logprobs, others = self.logprobs[row].tolist(), self.top_tokens[row].tolist()
             results.append(
                 [
                     Token(token, values[0], tuple(zip(ids[:top], values[1:], strict=False)))
@@ -97,27 +54,125 @@ class Runner:
             )
         return results
 
-    def _padded(self, rows: int) -> int:
-        """Batches come in a few sizes, as they must for CUDA graphs: 1, 2, 4, then eights."""
-        size = rows if rows <= 2 else 4 if rows <= 4 else -(-rows // 8) * 8
-        return min(size, self.config.max_num_seqs)
 
-    def _read_back(self, buffer: HostBuffer, features: Features) -> Event:
-        io, copy = self.executor.io, self.stream.copy
+@dataclass
+class Launched:
+    step: Step
+    buffer: HostBuffer
+    size: int  # Of the batch, with its padding.
+    wait_for_results: Event = lambda: None
+    failed: set[Lease] = field(default_factory=set)
+
+
+class Runner:
+    def __init__(self, config: EngineConfig, executor: Executor, stream: Stream) -> None:
+        self.config, self.executor, self.stream = config, executor, stream
+        self.injector, self.graphs = Injector(config), Graphs(executor)
+        self._buffers = cycle([HostBuffer(config), HostBuffer(config)])
+        self._sizes = [0, *batch_sizes(config.max_num_seqs)]
+        if config.device != "cpu":
+            self.graphs.prepare()
+        self._next_stall = self._next_period() + STALL_PERIODS[config.device]
+
+    def prepare_inputs(self, buffer: HostBuffer, step: Step) -> None:
+        # Wait first. We have had the results of the step that last used this buffer, but its
+        # post-processing runs on after them and has yet to read the snapshot targets.
+        buffer.wait_until_free()
+        buffer.fill(step)
+
+    def launch(self, step: Step) -> Launched:
+        self.injector.check("submit", step.rows)
+        buffer, size = next(self._buffers), self._sizes[bisect_left(self._sizes, len(step.rows))]
+        launched = Launched(step, buffer, size)
+        self.prepare_inputs(buffer, step)
+        self.stream.enqueue(partial(self.executor.prefill, step))
+        if size:
+            self.decode(launched)
+        if self.config.speculative_tokens:
+            # Results go first, so that the host works while the draft head does.
+            self._read_back(launched)
+            self._post_process(launched)
+        else:
+            self._post_process(launched)
+            self._read_back(launched)
+        buffer.wait_until_free = self.stream.record()
+        return launched
+
+    def decode(self, launched: Launched) -> None:
+        executor, size = self.executor, launched.size
+        asked = [lease.sequence.sampling for lease in launched.step.rows]
+        extras = Extras(any(s.penalises for s in asked), any(s.truncates for s in asked))
+        self.stream.copy(executor.io.seats, launched.buffer.seats)
+        self._enqueue(executor.forward, size)
+
+        def draw(doubtful: Collection[Lease]) -> None:
+            self._enqueue(executor.draw, size, extras)
+            try:
+                self.injector.check("draw", doubtful)
+            except InjectedError:
+                self._enqueue(executor.undo_draw, size)
+                raise
+
+        self.persist("draw", launched, draw)
+
+    def collect(self, launched: Launched) -> Results:
+        """Each row's new tokens. For bookkeeping only: the next step has its own on the device."""
+        launched.wait_for_results()
+        Guard.raise_if_tripped(launched.buffer.guard_flag)
+        rows, results = launched.step.rows, Results()
+
+        def read(doubtful: Collection[Lease]) -> None:
+            self.injector.check("sampler-read", doubtful)
+            results[:] = launched.buffer.read(rows)
+
+        self.persist("sampler-read", launched, read)
+        return [None if lease in launched.failed else results[at] for at, lease in enumerate(rows)]
+
+    def persist(
+        self, point: str, launched: Launched, attempt: Callable[[Collection[Lease]], None]
+    ) -> None:
+        """Try again while any row fails. In the end, go on without those that never came right."""
+        doubtful: Collection[Lease] = launched.step.rows
+        for _ in range(ATTEMPTS):
+            try:
+                return attempt(doubtful)
+            except InjectedError as error:
+                doubtful = error.rows
+        launched.failed.update(doubtful)
+        return attempt(())
+
+    def _enqueue(self, stage: Callable[..., None], *arguments: object) -> None:
+        self.stream.enqueue(partial(self.graphs.run, stage, *arguments))
+
+    def _read_back(self, launched: Launched) -> None:
+        io, buffer, copy = self.executor.io, launched.buffer, self.stream.copy
+        scored = any(row.sequence.sampling.logprobs is not None for row in launched.step.rows)
+        if scored:
+            self._enqueue(self.executor.score, launched.size)
+
+        def read_back(doubtful: Collection[Lease]) -> None:
+            self.injector.check("readback", doubtful)
+            copy(buffer.tokens, io.tokens)
+            copy(buffer.counts, io.counts)
+            if scored:
+                copy(buffer.logprobs, io.logprobs)
+                copy(buffer.top_tokens, io.top_tokens)
+
         copy(buffer.guard_flag, self.executor.state.guard.flag)
-        copy(buffer.tokens, io.tokens)
-        copy(buffer.counts, io.counts)
-        if features.logprobs:
-            copy(buffer.logprobs, io.logprobs)
-            copy(buffer.top_tokens, io.top_tokens)
-        return self.stream.record()
+        self.persist("readback", launched, read_back)
+        launched.wait_for_results = self.stream.record()
 
-    def _post_process(self, buffer: HostBuffer, size: int) -> None:
-        if not size:
+    def _post_process(self, launched: Launched) -> None:
+        if not launched.size:
             return
         # The stall widens any race with the host, as another process's time slice would.
         if self.config.stall_ms and time.monotonic() >= self._next_stall:
-            self._next_stall = _next_period()
+            self._next_stall = self._next_period()
             self.stream.stall(self.config.stall_ms / 1000)
-        self.stream.copy(self.executor.io.targets, buffer.targets)
-        self.stream.enqueue(partial(self.executor.finish, size))
+        self.stream.copy(self.executor.io.targets, launched.buffer.targets)
+        self._enqueue(self.executor.finish, launched.size)
+
+    def _next_period(self) -> float:
+        """On the machine's clock and not the engine's, so each boot meets the stalls elsewhere."""
+        period = STALL_PERIODS[self.config.device]
+        return (time.monotonic() // period + 1) * period

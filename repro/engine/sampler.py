@@ -5,35 +5,25 @@ gives it, and a draft is accepted when it equals that draw. So drafts change how
 yields and never which: a seeded reply is the same with them and without.
 """
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 from repro.engine.config import EngineConfig
-from repro.engine.device import upload
-from repro.engine.sequence import Sampling
+from repro.engine.kernels import kernels_for
+from repro.engine.kernels.twins.sampling import COLDEST
 from repro.engine.step import Admission
+from repro.engine.upload import upload
 
-COLDEST = 1e-5  # Below this, sampling is greedy.
 
+class Extras(NamedTuple):
+    """The dear parts of a draw, which it has only if some row of the batch needs them."""
 
-@dataclass(frozen=True)
-class Features:
-    """The dear parts that some row of a batch needs. With the batch size, a step's whole shape."""
-
-    penalties: bool
-    truncation: bool
-    logprobs: bool
-
-    @classmethod
-    def of(cls, rows: list[Sampling]) -> "Features":
-        return cls(
-            any(row.penalises for row in rows),
-            any(row.truncates for row in rows),
-            any(row.logprobs is not None for row in rows),
-        )
+    penalties: bool = False
+    truncation: bool = False
 
 
 def uniform(seeds: Tensor, counters: Tensor) -> Tensor:
@@ -45,62 +35,74 @@ def uniform(seeds: Tensor, counters: Tensor) -> Tensor:
 
 
 class Sampler:
-    def __init__(self, config: EngineConfig, vocabulary: int, eos: int) -> None:
-        self.eos, self.device = eos, torch.device(config.device)
+    def __init__(self, config: EngineConfig, vocabulary: int) -> None:
+        self.device, self.kernels = torch.device(config.device), kernels_for(config.device)
         seats = config.max_num_seqs + 1
         with self.device:
-            self.reals = torch.ones(seats, 5)
+            self.reals = torch.tensor([0.0, 1, 0, 0, 1]).repeat(seats, 1)
             self.wholes = torch.zeros(seats, 5, dtype=torch.int64)
             self.draws = torch.zeros(seats, dtype=torch.int64)  # The request's random counter.
             self.uses = torch.zeros(seats, vocabulary)  # Of each token, in the reply.
             self.in_prompt = torch.zeros(seats, vocabulary, dtype=torch.bool)
             self.offsets = torch.arange(config.width)
             self.ranks = torch.arange(vocabulary)
+            self.ends = torch.isin(self.ranks, torch.tensor(config.end_tokens))
 
-    def admit(self, request: Admission) -> None:
-        seat, s = request.seat, request.sampling
-        penalties = [s.presence_penalty, s.frequency_penalty, s.repetition_penalty]
-        self.reals[seat] = upload([s.temperature, s.top_p, *penalties], self.device, torch.float32)
-        top_k = min(s.top_k or len(self.ranks), len(self.ranks))
-        wholes = [s.seed, top_k, s.min_tokens, s.max_tokens, s.ignore_eos]
-        self.wholes[seat] = upload(wholes, self.device)
-        # A preempted request comes back with part of its reply already drawn.
-        reply = upload(request.tokens[request.prompt_length :], self.device)
-        self.draws[seat].fill_(len(reply))
-        self.uses[seat].zero_().index_add_(0, reply, torch.ones_like(reply, dtype=torch.float32))
-        if s.penalises:
-            prompt = upload(request.tokens[: request.prompt_length], self.device)
-            self.in_prompt[seat].zero_().index_fill_(0, prompt, True)
+    def admit(self, requests: list[Admission], seats: Tensor) -> None:
+        reals, wholes, vocabulary = [], [], len(self.ranks)
+        for request in requests:
+            s, before = request.sampling, request.prompt_length - 2
+            penalties = [s.presence_penalty, s.frequency_penalty, s.repetition_penalty]
+            reals.append([s.temperature, s.top_p, *penalties])
+            # The limits are the positions from which the reply's nth token is drawn.
+            limits = [before + s.min_tokens, before + s.max_tokens, not s.ignore_eos]
+            wholes.append([s.seed, min(s.top_k or vocabulary, vocabulary), *limits, request.draws])
+        self.reals[seats] = upload(reals, self.device, np.float32)
+        table = upload(wholes, self.device)
+        self.wholes[seats], self.draws[seats] = table[:, :-1], table[:, -1]
+        self.uses.index_fill_(0, seats, 0)
+        for request in requests:
+            # A preempted request comes back with part of its reply already drawn.
+            if reply := request.tokens[request.prompt_length :]:
+                ones = self.uses.new_ones(len(reply))
+                self.uses[request.seat].index_add_(0, upload(reply, self.device), ones)
+            if request.sampling.penalises:
+                prompt = upload(request.tokens[: request.prompt_length], self.device)
+                self.in_prompt[request.seat].zero_().index_fill_(0, prompt, True)
 
     def draw(
-        self, logits: Tensor, seats: Tensor, drafts: Tensor, features: Features
+        self, logits: Tensor, seats: Tensor, positions: Tensor, drafts: Tensor, extras: Extras
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """logits [B, W, V], drafts [B, W-1] -> tokens [B, W], how many hold, and if it ends."""
+        """logits [B, W, V], drafts [B, W-1] -> tokens [B, W], how many hold, and if it goes on."""
         temperature, top_p, *penalties = self.reals[seats].t()[..., None, None]
-        seeds, top_k, min_tokens, max_tokens, ignore_eos = self.wholes[seats].t()[..., None]
-        counters = self.draws[seats][:, None] + self.offsets
-        logits = (
-            self._penalise(logits, seats, drafts, *penalties)
-            if features.penalties
-            else logits.clone()
-        )
-        logits[..., self.eos].masked_fill_(counters < min_tokens, -torch.inf)
-        probabilities = F.softmax(logits / temperature.clamp(min=COLDEST), dim=-1)
-        if features.truncation:
-            probabilities = self._truncate(probabilities, top_k[..., None], top_p)
-        below = probabilities.cumsum(-1)
-        mark = uniform(seeds, counters)[..., None] * below[..., -1:]
-        drawn = torch.searchsorted(below, mark, right=True)[..., 0].clamp(max=len(self.ranks) - 1)
-        tokens = torch.where(temperature[..., 0] < COLDEST, logits.argmax(-1), drawn)
+        seeds, top_k, shortest, longest, heeds_ends = self.wholes[seats].t()[..., None]
+        if extras.penalties:
+            logits = self._penalise(logits.float(), seats, drafts, *penalties)
+            logits.masked_fill_(self.ends & (positions <= shortest)[..., None], -torch.inf)
+        if extras.truncation:
+            logits = self._truncate(logits.float(), temperature, top_k[..., None], top_p)
+        marks = uniform(seeds, self.draws[seats][:, None] + self.offsets)
+        tokens = self.pick(logits, temperature[:, 0, 0], marks)
 
-        last = (tokens == self.eos) & (ignore_eos == 0) | (counters + 1 >= max_tokens)
+        last = self.ends[tokens] & (heeds_ends > 0) | (positions >= longest)
         goes_on = (tokens[:, :-1] == drafts) & ~last[:, :-1]
         counts = (1 + goes_on.cumprod(1).sum(1)) * (seats > 0)
+        kept = self._advance(seats, tokens, counts, 1)
+        return tokens, counts, ~(last & kept).any(1)
+
+    def pick(self, logits: Tensor, temperatures: Tensor, marks: Tensor) -> Tensor:
+        return self.kernels.pick(logits, temperatures, marks)
+
+    def undo(self, seats: Tensor, tokens: Tensor, counts: Tensor) -> None:
+        """Take a draw back, so that the next one gives the same tokens."""
+        self._advance(seats, tokens, counts, -1)
+
+    def _advance(self, seats: Tensor, tokens: Tensor, counts: Tensor, sign: int) -> Tensor:
         kept = self.offsets < counts[:, None]
-        self.draws.index_add_(0, seats, counts)
-        cells = seats[:, None] * len(self.ranks) + tokens
-        self.uses.view(-1).index_add_(0, cells.flatten(), kept.flatten().float())
-        return tokens, counts, (last & kept).any(1)
+        self.draws.index_add_(0, seats, counts, alpha=sign)
+        cells = torch.add(tokens, seats[:, None], alpha=len(self.ranks))
+        self.uses.view(-1).index_add_(0, cells.flatten(), kept.flatten().float(), alpha=sign)
+        return kept
 
     def _penalise(
         self,
@@ -112,16 +114,17 @@ class Sampler:
         repetition: Tensor,
     ) -> Tensor:
         # A position only counts if the drafts before it held, so they count as already said.
-        drafted = F.pad((drafts[..., None] == self.ranks).cumsum(1), (0, 0, 1, 0))
+        drafted = F.pad((drafts[..., None] == self.ranks).cumsum(1, dtype=logits.dtype), (0, 0, 1, 0))
         uses = self.uses[seats][:, None] + drafted
         seen = (uses > 0) | self.in_prompt[seats][:, None]
         damped = torch.where(logits > 0, logits / repetition, logits * repetition)
         return torch.where(seen, damped, logits) - frequency * uses - presence * (uses > 0)
 
-    def _truncate(self, probabilities: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:
-        ordered, order = probabilities.sort(-1, descending=True)
-        ordered = ordered * (self.ranks < top_k)
-        through = ordered.cumsum(-1)
+    def _truncate(self, logits: Tensor, temperature: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:
+        ordered, order = logits.sort(dim=-1, descending=True, stable=True)
+        shares = F.softmax(ordered / temperature.clamp(min=COLDEST), dim=-1) * (self.ranks < top_k)
+        through = shares.cumsum(-1)
         # Rounding must not cut the tail of a row that asked for no top-p.
-        kept = (through - ordered < top_p * through[..., -1:]) | (top_p >= 1) | (self.ranks == 0)
-        return torch.zeros_like(probabilities).scatter_(-1, order, ordered * kept)
+        kept = (through - shares < top_p * through[..., -1:]) | (top_p >= 1)
+        kept = kept & (self.ranks < top_k) | (self.ranks == 0)
+        return logits.scatter(-1, order, ordered.masked_fill(~kept, -torch.inf))

@@ -4,10 +4,11 @@ from collections import deque
 from dataclasses import dataclass, field
 from itertools import count
 
-from repro.engine.cache import CACHED, Cache, prefix_key
-from repro.engine.config import BLOCK_SIZE, NULL, EngineConfig
+from repro.engine.cache import Cache, Match, prefix_key
+from repro.engine.config import BLOCK_SIZE, CACHED, NULL, EngineConfig
+from repro.engine.injection import ATTEMPTS
 from repro.engine.sequence import Output, Sequence, Token
-from repro.engine.step import Admission, Chunk, Lease, Step
+from repro.engine.step import Admission, Chunk, Lease, Results, Step
 
 IDLE_CHUNK, BUSY_CHUNK = 2048, 512
 
@@ -28,18 +29,14 @@ def _boundary_below(tokens: int) -> int:
 
 
 class Scheduler:
-    def __init__(self, config: EngineConfig, eos: int) -> None:
-        self.config, self.eos = config, eos
-        self.cache = Cache(config)
+    def __init__(self, config: EngineConfig, cache: Cache) -> None:
+        self.config, self.cache = config, cache
         self.waiting: deque[Sequence] = deque()
         self.running: list[Lease] = []  # Oldest first.
-        self.reset_counters()
+        self.counters = Counters(accepted_by_position=[0] * config.speculative_tokens)
         self._seats = list(range(config.max_num_seqs, NULL, -1))
         self._owners = count(1)
         self._pinned: list[int] = []  # Snapshots that the step being planned reads or writes.
-
-    def reset_counters(self) -> None:
-        self.counters = Counters(accepted_by_position=[0] * self.config.speculative_tokens)
 
     def cancel(self, sequence: Sequence) -> None:
         if sequence.finish_reason is not None:
@@ -52,57 +49,91 @@ class Scheduler:
 
     def schedule(self) -> Step | None:
         step = Step()
-        may_admit = self._extend_running(step)
-        decoding = any(lease.prefilled == lease.prefill_end for lease in self.running)
+        preemptions = self.counters.preemptions
+        ready = [lease for lease in list(self.running) if self._extend(step, lease)]
+        reading = [lease for lease in ready if lease.prefilled < lease.prefill_end]
+        decoding = len(reading) < len(ready)
         budget = self.config.prefill_chunk or (BUSY_CHUNK if decoding else IDLE_CHUNK)
-        for lease in self.running:
+        for lease in reading:
             budget -= self._prefill(step, lease, budget)
-        while may_admit and budget > 0 and (admitted := self._admit(step)):
+        may_admit = self.counters.preemptions == preemptions
+        while may_admit and budget > 0 and self.waiting and (admitted := self.admit(step)):
+            ready.append(admitted)
             budget -= self._prefill(step, admitted, budget)
         while self._pinned:
             self.cache.slots.release(self._pinned.pop())
-        step.rows = [lease for lease in self.running if lease.prefilled == lease.prefill_end]
-        if not step.rows and not step.prefill:
+        step.rows = [lease for lease in ready if lease.prefilled == lease.prefill_end]
+        if not step.rows and not step.chunks:
             return None
         step.grants = self.cache.collect_grants()
         return step
 
-    def book(self, step: Step, results: list[list[Token]]) -> list[Output]:
+    def book(self, step: Step, results: Results) -> list[Output]:
         """Rows whose request ended or was preempted while the step ran are dropped."""
-        rows = zip(step.rows, results, strict=True)
-        return [self._advance(lease, tokens) for lease, tokens in rows if not lease.released]
+        return [
+            self._fail(lease) if tokens is None else self._advance(lease, tokens)
+            for lease, tokens in zip(step.rows, results, strict=True)
+            if not lease.released
+        ]
+
+    def postpone(self, step: Step) -> list[Output]:
+        """The step's batch could not be submitted, so it is left for the next. A step that is in
+        flight is not touched: the device has gone on from the tokens that it drew."""
+        rows, step.rows = step.rows, []
+        for lease in rows:
+            lease.failed_submits += 1
+        return [self._fail(lease) for lease in rows if lease.failed_submits >= ATTEMPTS]
 
     def release(self, lease: Lease) -> None:
         # Safe with a step in flight: whatever reuses these is enqueued behind it.
         lease.released = True
         self.running.remove(lease)
         self._seats.append(lease.seat)
-        for block in reversed(lease.blocks):  # The tail is evicted first.
-            self.cache.blocks.release(block)
+        self.release_blocks(lease)
         for slot in (*lease.slots, lease.target):
             if slot != NULL:
                 self.cache.free_slot(slot)
 
-    def _extend_running(self, step: Step) -> bool:
-        """Give each request its next blocks, at the cost of the youngest. False if any paid."""
-        before = len(self.running)
-        for lease in list(self.running):
-            needed = self.config.blocks_for(len(lease.sequence.tokens))
-            while not lease.released and len(lease.blocks) < needed:
-                if self.cache.blocks.idle:
-                    lease.blocks.append(self.cache.blocks.take())
-                    step.new_blocks.append((lease.seat, len(lease.blocks) - 1, lease.blocks[-1]))
-                else:
-                    self.counters.preemptions += 1
-                    self.waiting.appendleft(self.running[-1].sequence)
-                    self.release(self.running[-1])
-        return len(self.running) == before
+    def release_blocks(self, lease: Lease) -> None:
+        for block in reversed(lease.blocks):  # The tail is evicted first.
+            self.cache.blocks.release(block)
 
-    def _admit(self, step: Step) -> Lease | None:
-        if not self.waiting or not self._seats:
+    def preempt(self, lease: Lease) -> None:
+        self.counters.preemptions += 1
+        self.waiting.appendleft(lease.sequence)
+        self.release(lease)
+
+    def make_room(self) -> bool:
+        """No block is idle. The youngest request pays, so the oldest always gets through."""
+        self.preempt(self.running[-1])
+        return True
+
+    def match(self, sequence: Sequence) -> Match:
+        return self.cache.match(sequence) if self.config.prefix_caching else Match([], NULL, 0)
+
+    def block_table(self, lease: Lease) -> list[int]:
+        """Where the device finds an admitted request's context."""
+        return lease.blocks
+
+    def _extend(self, step: Step, lease: Lease) -> bool:
+        """Give a request its next blocks. False if it cannot take part in this step."""
+        needed = self.config.blocks_for(len(lease.sequence.tokens))
+        while len(lease.blocks) < needed and not lease.released:
+            if self.cache.blocks.idle:
+                lease.blocks.append(self.cache.blocks.take())
+                step.new_blocks.append((lease.seat, len(lease.blocks) - 1, lease.blocks[-1]))
+            elif not self.make_room():
+                return False
+        return not lease.released
+
+    def admit(self, step: Step) -> Lease | None:
+        """Start the first waiting request, if there is room for it."""
+        if not self._seats:
             return None
         sequence, cache, config = self.waiting[0], self.cache, self.config
-        hit, snapshot, branch = cache.match(sequence) if config.prefix_caching else ([], NULL, 0)
+        hit, snapshot, branch = self.match(sequence)
+        if snapshot != NULL and any(chunk.snapshot == snapshot for chunk in step.chunks):
+            return None  # All chunks are computed at once, so its snapshot comes a step too late.
         fresh = config.blocks_for(len(sequence.tokens)) - len(hit)
         if fresh + sum(map(cache.blocks.is_idle, hit)) > cache.blocks.idle:
             return None
@@ -128,14 +159,15 @@ class Scheduler:
             published=cached,
         )
         self.running.append(lease)
-        step.new_blocks += [(lease.seat, column, block) for column, block in enumerate(blocks)]
-        step.prefill.append(
+        step.new_blocks += [(lease.seat, *entry) for entry in enumerate(self.block_table(lease))]
+        step.admissions.append(
             Admission(
                 lease.seat,
                 owner,
                 lease.slots,
                 list(sequence.tokens),
                 sequence.prompt_length,
+                sequence.draws,
                 sequence.sampling,
                 snapshot,
             )
@@ -163,7 +195,7 @@ class Scheduler:
                 self._pinned.append(snapshot)
                 self._publish(lease, cut, snapshot)
             tokens = lease.sequence.tokens[lease.prefilled : cut + 1]
-            step.prefill.append(
+            step.chunks.append(
                 Chunk(lease.seat, lease.owner, lease.slots[0], lease.prefilled, tokens, snapshot)
             )
             lease.prefilled = cut
@@ -186,6 +218,8 @@ class Scheduler:
         assert tokens, "a live row always yields a token"
         computed = len(sequence.tokens) - 1
         sequence.tokens += [token.id for token in tokens]
+        sequence.draws += len(tokens)
+        lease.failed_submits = 0
         self._count(lease, len(tokens))
         boundary = _boundary_below(computed + len(tokens))
         if lease.target != NULL and boundary > computed:
@@ -195,13 +229,18 @@ class Scheduler:
             lease.last_snapshot = self._publish(lease, boundary, lease.target)
             self.cache.slots.release(lease.target)
             lease.target = self.cache.take_slot(lease.owner)
-        if tokens[-1].id == self.eos and not sampling.ignore_eos:
+        if tokens[-1].id in self.config.end_tokens and not sampling.ignore_eos:
             sequence.finish_reason = "stop"
         elif len(sequence.tokens) - sequence.prompt_length == sampling.max_tokens:
             sequence.finish_reason = "length"
         if sequence.finish_reason is not None:
             self.release(lease)
         return Output(sequence, tokens, sequence.finish_reason)
+
+    def _fail(self, lease: Lease) -> Output:
+        lease.sequence.finish_reason = "error"
+        self.release(lease)
+        return Output(lease.sequence, [], "error")
 
     def _count(self, lease: Lease, drawn: int) -> None:
         self.counters.generated_tokens += drawn

@@ -1,6 +1,9 @@
 """A request as the engine holds it, and what a step says about it."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
+
+from msgspec import Struct
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,11 +20,13 @@ class Sampling:
     ignore_eos: bool = False
     logprobs: int | None = None  # How many alternatives to give beside the token's own.
 
-    @property
+    @cached_property
     def penalises(self) -> bool:
-        return bool(self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1)
+        """`min_tokens` counts, as a penalty on ending."""
+        penalties = (self.presence_penalty, self.frequency_penalty, self.repetition_penalty - 1)
+        return any(penalties) or self.min_tokens > 0
 
-    @property
+    @cached_property
     def truncates(self) -> bool:
         return self.temperature > 0 and (self.top_k > 0 or self.top_p < 1)
 
@@ -33,7 +38,8 @@ class Sequence:
     salt: str = ""
     prompt_length: int = field(init=False)
     cached_tokens: int | None = None  # Set at the first admission.
-    finish_reason: str | None = None
+    draws: int = 0  # Its random counter, as far as the host has seen it.
+    finish_reason: str | None = None  # stop, length, abort or error.
     block_keys: list[bytes] = field(default_factory=list)
 
     def __post_init__(self) -> None:
@@ -44,15 +50,13 @@ class Sequence:
         return self.tokens[self.prompt_length :]
 
 
-@dataclass(frozen=True)
-class Token:
+class Token(Struct, frozen=True, gc=False):
     id: int
     logprob: float | None = None
     top: tuple[tuple[int, float], ...] = ()
 
 
-@dataclass(frozen=True)
-class Output:
+class Output(Struct):
     sequence: Sequence
     tokens: list[Token]
     finish_reason: str | None

@@ -7,7 +7,9 @@ that the device reads is changed later.
 from dataclasses import dataclass, field
 
 from repro.engine.config import NULL
-from repro.engine.sequence import Sampling, Sequence
+from repro.engine.sequence import Sampling, Sequence, Token
+
+Results = list[list[Token] | None]  # Each row's new tokens, or None for a row that failed.
 
 
 @dataclass(eq=False)
@@ -26,6 +28,7 @@ class Lease:
     published: int = 0  # Tokens whose blocks have been offered to the cache.
     last_snapshot: bytes | None = None
     has_drafts: bool = False
+    failed_submits: int = 0  # In a row.
     released: bool = False
 
 
@@ -36,6 +39,7 @@ class Admission:
     slots: list[int]
     tokens: list[int]
     prompt_length: int
+    draws: int
     sampling: Sampling
     snapshot: int  # The state to start from; NULL starts from nothing.
 
@@ -54,6 +58,6 @@ class Chunk:
 class Step:
     grants: dict[int, int] = field(default_factory=dict)  # State slot -> owner.
     new_blocks: list[tuple[int, int, int]] = field(default_factory=list)  # Seat, column, block.
-    # In order, since a request may start from a snapshot taken earlier in the same step.
-    prefill: list[Admission | Chunk] = field(default_factory=list)
+    admissions: list[Admission] = field(default_factory=list)
+    chunks: list[Chunk] = field(default_factory=list)  # Those of one request are adjacent.
     rows: list[Lease] = field(default_factory=list)

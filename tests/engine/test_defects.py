@@ -37,7 +37,7 @@ def test_the_late_wait_needs_async_drafts_and_the_cache(sound, off):
 
 
 def test_only_the_late_wait_falls_to_a_stalled_device(sound, device, monkeypatch):
-    monkeypatch.setattr(runner, "STALL_PERIOD", 1e-6)  # Every step.
+    monkeypatch.setitem(runner.STALL_PERIODS, device, 1e-6)  # Every step.
 
     def stalled(defects):
         stream = ThreadStream() if device == "cpu" else None

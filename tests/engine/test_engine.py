@@ -8,7 +8,7 @@ import pytest
 import torch
 from scipy.stats import chisquare
 
-from repro.engine.sampler import Features, uniform
+from repro.engine.sampler import uniform
 from repro.engine.sequence import Sampling, Sequence
 from repro.engine.stream import DeferredStream, ThreadStream
 from tests.engine.helpers import (
@@ -154,27 +154,3 @@ def test_min_tokens_holds_off_the_end():
     (free,) = run(make_engine(), BATCH[:1], max_tokens=300)
     (held,) = run(make_engine(), BATCH[:1], max_tokens=300, min_tokens=len(free) + 10)
     assert len(free) < 200 and len(held) >= len(free) + 10
-
-
-@pytest.mark.gpu
-def test_a_decode_step_replays_from_a_cuda_graph(alone):
-    """Capture fails on any wait for the host, and replay goes wrong on any input that moves."""
-    engine = make_engine(device="cuda")
-    run(engine, BATCH[:3], logprobs=0)  # Compiles the kernels for these shapes.
-    executor, graphs = engine.runner.executor, {}
-
-    def graphed(method):
-        def replay(*arguments):
-            if arguments not in graphs:
-                graphs[arguments] = torch.cuda.CUDAGraph()
-                with torch.cuda.graph(graphs[arguments]):
-                    method(*arguments)
-                kept.append(executor._verified)
-            graphs[arguments].replay()
-
-        return replay
-
-    kept = []
-    executor.verify, executor.finish = graphed(executor.verify), graphed(executor.finish)
-    assert_same_but_for_near_ties(run(engine, BATCH[:3], logprobs=0), alone[:3])
-    assert (4, Features(False, False, True)) in graphs

@@ -28,8 +28,8 @@ def test_logits_agree_with_transformers(reference):
     tokens = torch.tensor(questions(1))
     with torch.no_grad():
         expected = reference(tokens).logits
-    rotation = model.rotation(torch.arange(tokens.shape[1])[None])
-    logits = model.logits(model(tokens, rotation, WholeRows()))
+    angles = model.angles(torch.arange(tokens.shape[1])[None])
+    logits = model.logits(model(tokens, angles, WholeRows()))
     torch.testing.assert_close(logits, expected, atol=1e-3, rtol=0)
 
 
@@ -89,7 +89,7 @@ def test_zeroing_the_recurrent_state_changes_the_reply():
     engine.add(sequence)
     for _ in range(20):
         engine.step()
-    for matrices in engine.runner.executor.state.matrices:
+    for matrices in engine.runner.executor.state.pool.matrices:
         matrices.zero_()
     engine.generate([])
     assert sequence.reply[:20] == sound[:20]

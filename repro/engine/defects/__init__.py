@@ -1,7 +1,8 @@
-"""The catalogue of planted defects. Each is a module whose classes override one seam."""
+"""The planted defects and the harmless controls. Each is a module whose `OVERRIDES` maps a part of
+the engine to a subclass that changes one seam of it."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from importlib import import_module
 from typing import TYPE_CHECKING
 
@@ -9,27 +10,8 @@ if TYPE_CHECKING:
     from repro.engine.core import Parts
 
 
-@dataclass(frozen=True)
-class Defect:
-    mechanism: str
-    stall_ms: float = 0  # The delay that widens its race, unless `--stall-ms` gives another.
-
-
-DEFECTS = {
-    "late-accept-wait": Defect(
-        "Input preparation rewrites a buffer before waiting for the step whose state copy "
-        "still reads it.",
-        stall_ms=40,
-    ),
-    "unbounded-accept-index": Defect(
-        "The state slot is looked up at accepted - 1 with no bound, so a count of 0 reads "
-        "before the row."
-    ),
-}
-
-
 def plant(names: Iterable[str]) -> "Parts":
-    """The sound parts under each named defect's overrides. Several may share a part."""
+    """The sound parts under each named module's overrides. Several may share a part."""
     from repro.engine.core import Parts  # Late: naming the defects must not cost a torch import.
 
     parts = Parts()

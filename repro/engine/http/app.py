@@ -7,6 +7,7 @@ from typing import TypeVar
 import msgspec
 from aiohttp import web
 from aiohttp.typedefs import Handler
+from jinja2 import TemplateError
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, ProcessCollector
 from prometheus_client.exposition import generate_latest
 
@@ -16,18 +17,17 @@ from repro.engine.http.schema import BadRequestError
 from repro.engine.http.service import Inbox, Service
 from repro.engine.http.telemetry import Metrics
 from repro.engine.http.text import Piece, TextStream
-from repro.engine.http.wire import ReplyWriter, error_body
+from repro.engine.http.wire import Json, ReplyWriter, error_body
 from repro.engine.sequence import Sequence
 from repro.engine.tokenizer import Tokenizer
 
 T = TypeVar("T")
 MAX_BODY_BYTES = 16 << 20
 DEFAULT_COMPLETION_TOKENS = 16
-DEAD = error_body("The engine core died. See the server's log for the cause.", 500)
 
 
-class EngineDeadError(Exception):
-    pass
+class EngineError(Exception):
+    """The engine cannot finish this request."""
 
 
 def _json(value: object, status: int = 200) -> web.Response:
@@ -48,11 +48,14 @@ async def _parse(request: web.Request, kind: type[T]) -> T:
 
 async def _pieces(inbox: Inbox, text: TextStream) -> AsyncIterator[Piece]:
     while (output := await inbox.get()) is not None:
+        if output.finish_reason == "error":
+            yield text.feed(output.tokens, None)
+            raise EngineError("A step of this request failed.")
         piece = text.feed(output.tokens, output.finish_reason)
         yield piece
         if piece.finish_reason is not None:
             return
-    raise EngineDeadError
+    raise EngineError("The engine core died. See the server's log for the cause.")
 
 
 @web.middleware
@@ -63,8 +66,8 @@ async def _errors(request: web.Request, handler: Handler) -> web.StreamResponse:
         return _json(error_body(str(error), error.status, error.param), error.status)
     except web.HTTPClientError as error:
         return _json(error_body(error.reason, error.status), error.status)
-    except EngineDeadError:
-        return _json(DEAD, 500)
+    except EngineError as error:
+        return _json(error_body(str(error), 500), 500)
 
 
 class Api:
@@ -123,7 +126,7 @@ class Api:
         body = await _parse(request, schema.CompletionBody)
         wanted = body.max_tokens or max(DEFAULT_COMPLETION_TOKENS, body.min_tokens)
         sequence = await self._sequence(body, body.single_prompt, wanted, body.logprobs)
-        return await self._reply(request, body, sequence, tools=False)
+        return await self._reply(request, body, sequence, tools=[])
 
     async def chat(self, request: web.Request) -> web.StreamResponse:
         body = await _parse(request, schema.ChatBody)
@@ -132,12 +135,19 @@ class Api:
         wanted = body.max_completion_tokens or body.max_tokens or self._config.max_model_len
         logprobs = (body.top_logprobs or 0) if body.logprobs else None
         sequence = await self._sequence(body, self._render(body), wanted, logprobs)
-        tools = bool(body.tools) and body.tool_choice != "none"
+        tools = [] if body.tool_choice == "none" else body.tools or []
         return await self._reply(request, body, sequence, tools)
 
     def _render(self, body: schema.ChatBody | schema.TokenizeBody) -> str:
-        template = self._tokenizer.template
-        return template.render(body.messages or (), body.tools or (), body.add_generation_prompt)
+        try:
+            return self._tokenizer.template.render(
+                msgspec.to_builtins(body.messages),
+                body.tools or (),
+                body.add_generation_prompt,
+                body.chat_template_kwargs,
+            )
+        except (TemplateError, TypeError, ValueError, RecursionError) as error:
+            raise BadRequestError(f"The chat template refused this: {error}", "messages") from error
 
     async def _encode(self, prompt: str | list[int]) -> list[int]:
         if isinstance(prompt, str):
@@ -169,7 +179,7 @@ class Api:
         return Sequence(tokens, sampling, body.cache_salt or "")
 
     async def _reply(
-        self, request: web.Request, body: schema.Body, sequence: Sequence, tools: bool
+        self, request: web.Request, body: schema.Body, sequence: Sequence, tools: list[Json]
     ) -> web.StreamResponse:
         text = TextStream(self._tokenizer, body.stops, body.min_tokens, tools)
         writer = ReplyWriter(body, sequence, self._tokenizer, self._config.served_model_name)
@@ -192,8 +202,8 @@ class Api:
                         await response.write(_event(chunk))
                     if options.include_usage:
                         tail = _event(writer.usage_chunk(text.tokens))
-                except EngineDeadError:
-                    tail = _event(DEAD)
+                except EngineError as error:
+                    tail = _event(error_body(str(error), 500))
                 await response.write_eof(tail + b"data: [DONE]\n\n")
             except ConnectionError:
                 pass  # The client hung up; leaving the block cancels its request.

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct
 
 from repro.engine.config import MAX_TOP_LOGPROBS
+from repro.engine.http.tool_calls import json_or_text
 from repro.engine.sequence import Sampling
 
 Count = Annotated[int, Meta(ge=1, le=2**31)]
@@ -24,6 +25,12 @@ class Function(Struct):
     name: str
     arguments: str | dict[str, Any] = "{}"
 
+    def __post_init__(self) -> None:
+        """Templates expect an object, though the API sends its JSON."""
+        if isinstance(self.arguments, str):
+            parsed = json_or_text(self.arguments or "{}")
+            self.arguments = parsed if isinstance(parsed, dict) else self.arguments
+
 
 class Call(Struct):
     function: Function
@@ -34,9 +41,10 @@ class TextPart(Struct):
     text: str
 
 
-class Message(Struct):
+class Message(Struct, omit_defaults=True):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | list[TextPart] | None = None
+    reasoning_content: str | None = None
     tool_calls: list[Call] | None = None
 
     def __post_init__(self) -> None:
@@ -122,6 +130,7 @@ class ChatBody(Body, kw_only=True):
     logprobs: bool | None = False
     top_logprobs: TopLogprobs | None = None
     add_generation_prompt: bool = True
+    chat_template_kwargs: dict[str, Any] | None = None
 
 
 class CompletionBody(Body, kw_only=True):
@@ -145,6 +154,7 @@ class TokenizeBody(Struct):
     messages: Annotated[list[Message], Meta(min_length=1)] | None = None
     tools: list[dict[str, Any]] | None = None
     add_generation_prompt: bool = True
+    chat_template_kwargs: dict[str, Any] | None = None
 
 
 class DetokenizeBody(Struct):

@@ -15,7 +15,6 @@ from repro.engine.defects import plant
 from repro.engine.http.app import Api
 from repro.engine.http.service import Service
 from repro.engine.http.telemetry import log_config, log_statistics
-from repro.engine.sequence import Sampling, Sequence
 from repro.engine.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
@@ -31,25 +30,17 @@ def serve(config: EngineConfig, defects: tuple[str, ...], host: str, port: int) 
     )
     log_config(config)
     if defects:
-        log.warning("Planted defects: %s", ", ".join(defects))
-    engine = Engine(config, plant(defects))
-    _warm_up(engine)
+        log.warning("Planted: %s", ", ".join(defects))
+    tokenizer, engine = Tokenizer(config.model), Engine(config, plant(defects))
     gc.freeze()  # A full collection of torch's objects would stall every stream.
-    return uvloop.run(_run(engine, host, port))
+    return uvloop.run(_run(engine, tokenizer, host, port))
 
 
-def _warm_up(engine: Engine) -> None:
-    """Compile the kernels now, so that the first request does not look like a hang."""
-    prompt = list(range(min(20, engine.config.max_model_len - 2)))
-    engine.generate([Sequence(prompt, Sampling(max_tokens=2, logprobs=1), salt="warm-up")])
-    engine.scheduler.reset_counters()
-
-
-async def _run(engine: Engine, host: str, port: int) -> int:
+async def _run(engine: Engine, tokenizer: Tokenizer, host: str, port: int) -> int:
     service, stop = Service(engine), asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
-    app = Api(service, Tokenizer(engine.config.model)).application()
+    app = Api(service, tokenizer).application()
     runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=0.5)
     await runner.setup()
     await web.TCPSite(runner, host, port, backlog=2048).start()

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import threading
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -13,6 +14,9 @@ from repro.engine.sequence import Output, Sequence
 
 log = logging.getLogger(__name__)
 Inbox = asyncio.Queue[Output | None]  # None says that the engine is dead.
+# Seconds between deliveries, for each stream served. A chunk on the wire costs the interpreter far
+# more than a token does, so on a fast device several steps' tokens share one.
+REST = 200e-6
 
 
 class Service:
@@ -22,6 +26,8 @@ class Service:
         self._loop = asyncio.get_running_loop()
         self._commands: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._inboxes: dict[Sequence, Inbox] = {}
+        self._steps: deque[list[Output]] = deque()
+        self._delivery_due = False
         threading.Thread(target=self._run, name="engine", daemon=True).start()
 
     @contextmanager
@@ -43,17 +49,35 @@ class Service:
                 while not (self.engine.busy and self._commands.empty()):
                     self._commands.get()()
                 if outputs := self.engine.step():
-                    self._loop.call_soon_threadsafe(self._deliver, outputs)
+                    self._steps.append(outputs)
+                    if not self._delivery_due:
+                        self._delivery_due = True
+                        self._loop.call_soon_threadsafe(self._deliver_and_rest)
         except Exception:
             log.exception("EngineCore encountered a fatal error.")
             self._loop.call_soon_threadsafe(self._die)
 
-    def _deliver(self, outputs: list[Output]) -> None:
-        for output in outputs:
-            if inbox := self._inboxes.get(output.sequence):
+    def _deliver_and_rest(self) -> None:
+        # Clear the flag before looking, or a step that came in between would wait for ever.
+        self._delivery_due = False
+        if served := self._deliver():
+            self._delivery_due = True
+            self._loop.call_later(REST * served, self._deliver_and_rest)
+
+    def _deliver(self) -> int:
+        merged: dict[Sequence, Output] = {}
+        for _ in range(len(self._steps)):
+            for output in self._steps.popleft():
+                if (earlier := merged.setdefault(output.sequence, output)) is not output:
+                    earlier.tokens += output.tokens
+                    earlier.finish_reason = output.finish_reason
+        for sequence, output in merged.items():
+            if inbox := self._inboxes.get(sequence):
                 inbox.put_nowait(output)
+        return len(merged)
 
     def _die(self) -> None:
+        self._deliver()
         self.dead.set()
         for inbox in self._inboxes.values():
             inbox.put_nowait(None)

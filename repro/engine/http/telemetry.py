@@ -21,16 +21,19 @@ def log_config(config: EngineConfig) -> None:
     settings = {
         "model": repr(config.served_model_name),
         "speculative_config": drafts if config.speculative_tokens else None,
-        "dtype": "torch.float32",
+        "dtype": f"torch.{config.dtype}",
         "max_seq_len": config.max_model_len,
         "tensor_parallel_size": 1,
         "quantization": None,
-        "enforce_eager": True,
+        "enforce_eager": not config.graphs,
         "device_config": config.device,
         "enable_prefix_caching": config.prefix_caching,
         "async_scheduling": config.async_scheduling,
         "block_size": BLOCK_SIZE,
         "max_num_seqs": config.max_num_seqs,
+        "seed": config.seed,
+        "num_gpu_blocks": config.num_blocks,
+        "replay_window": config.replay_window,
         "max_num_batched_tokens": config.prefill_chunk,
     }
     spelled = ", ".join(f"{name}={value}" for name, value in settings.items())

@@ -1,11 +1,11 @@
 """Turns a reply's tokens into text and tool calls as they come, and watches for stop strings."""
 
 import codecs
-import json
 import secrets
 from dataclasses import dataclass, field
 from typing import Any
 
+from repro.engine.http.tool_calls import parse_call
 from repro.engine.sequence import Token
 from repro.engine.tokenizer import Tokenizer
 
@@ -30,7 +30,7 @@ class Piece:
 
 class TextStream:
     def __init__(
-        self, tokenizer: Tokenizer, stops: list[str], min_tokens: int, tools: bool
+        self, tokenizer: Tokenizer, stops: list[str], min_tokens: int, tools: list[dict[str, Any]]
     ) -> None:
         self._tokenizer, self._stops, self._min_tokens = tokenizer, stops, min_tokens
         self._tools = tools
@@ -42,6 +42,12 @@ class TextStream:
 
     def feed(self, tokens: list[Token], finish_reason: str | None) -> Piece:
         piece = Piece(finish_reason=finish_reason)
+        if not (self._stops or self._tools):  # Nothing to watch for, so all can be read at once.
+            special, spell = self._tokenizer.special, self._tokenizer.token_bytes
+            spelled = b"".join([spell(token.id) for token in tokens if token.id not in special])
+            piece.text = self._decoder.decode(spelled, final=finish_reason is not None)
+            piece.tokens, self.tokens = tokens, self.tokens + len(tokens)
+            return piece
         for token in tokens:
             piece.tokens.append(token)
             self.tokens += 1
@@ -68,7 +74,7 @@ class TextStream:
         elif text != CLOSE_CALL:
             self._call += text
         else:
-            if function := _parse_call(self._call):
+            if function := parse_call(self._call, self._tools):
                 call = {"id": f"call_{secrets.token_hex(8)}", "type": "function"}
                 piece.calls.append({"index": self._calls, **call, "function": function})
                 self._calls += 1
@@ -89,14 +95,3 @@ class TextStream:
         return next(
             (n for n in sizes if any(s.startswith(self._held[-n:]) for s in self._stops)), 0
         )
-
-
-def _parse_call(text: str) -> dict[str, str] | None:
-    try:
-        call = json.loads(text)
-    except ValueError:
-        return None
-    match call:
-        case {"name": str(name), "arguments": dict(arguments)}:
-            return {"name": name, "arguments": json.dumps(arguments, ensure_ascii=False)}
-    return None

@@ -52,7 +52,7 @@ class Lookup:
 
     def kernel(self) -> Any:
         """The same as a Triton function, which a kernel takes as a constexpr."""
-        from repro.engine.kernels.triton_lookup import bounded_lookup
+        from repro.engine.kernels.gpu.lookup import bounded_lookup
 
         return bounded_lookup
 
@@ -69,3 +69,8 @@ class Rows:
 
     def sources(self) -> Tensor:
         return self.guard.admit(self.lookup.twin(self.table, self.counts), self.owners)
+
+    def targets(self, sources: Tensor, tokens: int) -> Tensor:
+        """[B, tokens]: where the state after each token goes; null for a row with no source."""
+        slots = self.table[:, :tokens].masked_fill((sources == NULL)[:, None], NULL)
+        return self.guard.admit(slots, self.owners[:, None])

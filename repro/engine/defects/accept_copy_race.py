@@ -1,0 +1,44 @@
+"""`accept-copy-race`: the host compacts a buffer that a copy from the device has yet to fill."""
+
+from functools import partial
+from typing import Any
+
+import torch
+
+from repro.engine.runner import Launched, Runner
+from repro.engine.step import Lease
+
+
+class AcceptCopyRace(Runner):
+    """When the batch changes, the counts reach their new rows by way of the host.
+
+    The sound engine keeps them on the device, by seat. Here, if the last step's copy lands after
+    the host has compacted the buffer, the counts go back up in their old order.
+    """
+
+    def __init__(self, *parts: Any) -> None:
+        super().__init__(*parts)
+        self._moved = torch.ones_like(self.executor.io.counts)
+        pinned = self.config.device != "cpu"
+        self.accepted = torch.ones(len(self._moved), dtype=torch.int64, pin_memory=pinned)
+        self._places: dict[Lease, int] = {}
+
+    def decode(self, launched: Launched) -> None:
+        rows, io = launched.step.rows, self.executor.io
+        if rows != list(self._places):
+            old = self.accepted.tolist()
+            moved = [old[self._places[row]] if row in self._places else 1 for row in rows]
+            self.accepted.numpy()[: len(rows)] = moved
+            self.stream.copy(self._moved, self.accepted)
+            self.stream.copy(io.seats, launched.buffer.seats)
+            self.stream.enqueue(partial(self._take_counts, len(rows)))
+            self._places = {row: place for place, row in enumerate(rows)}
+        super().decode(launched)
+        self.stream.copy(self.accepted, io.counts)
+
+    def _take_counts(self, rows: int) -> None:
+        seats = self.executor.io.seats[:rows]
+        self.executor.state.accepted[seats] = self._moved[:rows].clamp(min=1)
+
+
+OVERRIDES = {"runner": AcceptCopyRace}

@@ -1,0 +1,50 @@
+"""A step's prompt chunks, laid end to end so that one pass of the model computes them all."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import groupby
+from typing import NamedTuple
+
+from torch import Tensor
+
+from repro.engine.config import NULL
+from repro.engine.kernels.lookup import Guard
+from repro.engine.kernels.sequence import CHUNK
+from repro.engine.upload import upload_each
+
+
+class Piece(NamedTuple):
+    """Consecutive tokens of one request. A request's pieces are adjacent, and form its run."""
+
+    start: int  # Among the packed tokens.
+    length: int
+    position: int  # In its own context.
+    seat: int
+    slot: int  # Holds the state before the run, and takes the state after it.
+    owner: int
+    snapshot: int  # Also takes the state after this piece, unless null. The cache owns it.
+
+
+@dataclass
+class Packed:
+    pieces: list[Piece]
+    guard: Guard
+
+    @cached_property
+    def tables(self) -> tuple[Tensor, Tensor]:
+        """For the GPU: pieces cut into tiles of at most `CHUNK` tokens, and the runs of tiles.
+
+        A tile is (start, length, position, seat, snapshot, its run), and a run is (its first
+        tile, the tile after its last, its start, slot, owner).
+        """
+        tiles: list[tuple[int, ...]] = []
+        runs: list[tuple[int, ...]] = []
+        for _, group in groupby(self.pieces, lambda piece: piece.seat):
+            pieces, first = list(group), len(tiles)
+            for start, length, position, seat, _, _, snapshot in pieces:
+                for at in range(0, length, CHUNK):
+                    size, saved = min(CHUNK, length - at), snapshot if at + CHUNK >= length else NULL
+                    tiles.append((start + at, size, position + at, seat, saved, len(runs)))
+            runs.append((first, len(tiles), pieces[0].start, pieces[0].slot, pieces[0].owner))
+        tile_table, run_table = upload_each([tiles, runs], self.guard.owners.device)
+        return tile_table, run_table

@@ -1,0 +1,22 @@
+"""Drawing a token from logits."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+COLDEST = 1e-5  # Below this temperature, sampling is greedy.
+
+
+def pick(logits: Tensor, temperatures: Tensor, marks: Tensor) -> Tensor:
+    """From logits [B, T, V], the token at which each distribution's sum passes marks [B, T].
+
+    A row whose temperature in [B] is 0 takes its likeliest token.
+    """
+    warm = temperatures >= COLDEST
+    if not warm.any():
+        return logits.argmax(-1)
+    scaled = logits.float() / temperatures.clamp(min=COLDEST)[:, None, None]
+    below = F.softmax(scaled, dim=-1).cumsum(-1)
+    drawn = torch.searchsorted(below, marks[..., None] * below[..., -1:], right=True)[..., 0]
+    drawn = drawn.clamp(max=logits.shape[-1] - 1)
+    return drawn if warm.all() else torch.where(warm[:, None], drawn, logits.argmax(-1))

@@ -1,0 +1,35 @@
+import pytest
+import torch
+
+
+@pytest.fixture
+def gpu():
+    return pytest.importorskip("repro.engine.kernels.gpu", reason="Triton is only built for Linux")
+
+
+@pytest.fixture(params=["twins", "gpu"])
+def either(request):
+    from repro.engine.kernels import twins
+
+    return twins if request.param == "twins" else request.getfixturevalue("gpu")
+
+
+# The interpreter has no bf16 arithmetic.
+@pytest.fixture(
+    params=[
+        ("cpu", torch.float32),
+        pytest.param(("cuda", torch.float32), marks=pytest.mark.gpu),
+        pytest.param(("cuda", torch.bfloat16), marks=pytest.mark.gpu),
+    ],
+    ids=["cpu", "cuda", "cuda-bf16"],
+)
+def random(request):
+    """Makes seeded activations; `wide=True` makes fp32 weights and state."""
+    device, dtype = request.param
+    generator = torch.Generator().manual_seed(0)
+
+    def make(*shape, wide=False):
+        return torch.randn(*shape, generator=generator).to(device, torch.float32 if wide else dtype)
+
+    make.device, make.dtype = device, dtype
+    return make
