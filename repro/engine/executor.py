@@ -142,7 +142,7 @@ class Executor:
         state = self.state
         seats, rows = self.claim(self.io.seats[:size])
         positions, fed = state.position[seats][:, None] + self._offsets, state.tokens[seats]
-        memory = DecodeMemory(state, seats[:, None], positions, rows)
+        memory = self.memory(seats[:, None], positions, rows)
         hidden = self.model(fed.clamp(min=0), self.model.angles(positions), memory)
         logits = self.logits(hidden, seats, positions)
         self._batches[size] = Batch(seats, fed[:, 1:], memory, hidden, logits)
@@ -155,6 +155,9 @@ class Executor:
         table = torch.index_select(state.slots, 0, seats, out=self._table[: len(seats)])
         counts, owners = state.accepted[seats], state.owner[seats]
         return seats, Rows(table, counts, owners, state.guard, self.step_lookup)
+
+    def memory(self, seats: Tensor, positions: Tensor, rows: Rows) -> DecodeMemory:
+        return DecodeMemory(self.state, seats, positions, rows)
 
     def logits(self, hidden: Tensor, seats: Tensor, positions: Tensor) -> Tensor:
         return self.model.logits(hidden)

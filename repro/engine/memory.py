@@ -49,7 +49,8 @@ class DecodeMemory(PagedMemory):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._lengths = (self.positions[:, -1] + 1) * (self.seats[:, 0] > 0)
+        self.table = self.state.block_table
+        self.lengths = (self.positions[:, -1] + 1) * (self.seats[:, 0] > 0)
 
     def convolve(self, layer: int, inputs: Tensor, weight: Tensor) -> Tensor:
         return self.kernels.conv_step(inputs, weight, self._pool.tails[layer], self.rows)
@@ -62,7 +63,5 @@ class DecodeMemory(PagedMemory):
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         self.store(layer, k, v)
-        state = self.state
-        return self.kernels.attention_step(
-            q, state.kv[layer], state.block_table, self.seats[:, 0], self._lengths
-        )
+        cache = self.state.kv[layer]
+        return self.kernels.attention_step(q, cache, self.table, self.seats[:, 0], self.lengths)

@@ -15,6 +15,7 @@ from repro.engine.model_config import CheckpointError, ModelConfig
 from repro.engine.state_pool import slot_floats
 from repro.engine.tokenizer import end_tokens
 
+SNAPSHOT_BYTES = 4 << 30
 SHARE = 0.85  # Of free memory. The rest is for activations.
 SCRATCH = 40  # Bytes for each logit of a full batch: the graphs' logits, and sorting them.
 
@@ -33,6 +34,7 @@ def configure(model: Path, device: str, **settings: Any) -> EngineConfig:
         "end_tokens": end_tokens(model),
         "max_model_len": min(EngineConfig.max_model_len, shape.max_position_embeddings),
         "speculative_tokens": EngineConfig.speculative_tokens * drafts,
+        "num_snapshots": min(EngineConfig.num_snapshots, SNAPSHOT_BYTES // 4 // slot_floats(shape, 0)),
     }
     if model.resolve() != CHECKPOINT.resolve():
         chosen["served_model_name"] = model.resolve().name

@@ -1,3 +1,5 @@
+from itertools import chain
+from math import inf
 from random import Random
 
 from repro.engine.config import CHECKPOINT, EngineConfig
@@ -13,6 +15,7 @@ from workloads.text.words import fill
 TOKENIZER = Tokenizer(CHECKPOINT)
 SMALL = {"max_model_len": 2048, "num_blocks": 512, "max_num_seqs": 16, "num_snapshots": 32}
 PLAIN = {"speculative_tokens": 0, "async_scheduling": False, "prefix_caching": False}
+ROUNDING = 5e-3  # What the order of fp32 sums can do to the logprob of an unlikely token.
 
 
 def make_engine(defects=(), stream=None, **settings):
@@ -47,6 +50,39 @@ def run(engine, prompts, **sampling):
 
 def ids(replies):
     return [[token.id for token in reply] for reply in replies]
+
+
+def gap(replies, reference):
+    """The most that any token's logprob differs, or infinity if the tokens do."""
+    if ids(replies) != ids(reference):
+        return inf
+    pairs = zip(chain(*replies), chain(*reference), strict=True)
+    return max(
+        abs(dict(got.top).get(token, logprob) - logprob)
+        for got, wanted in pairs
+        for token, logprob in wanted.top
+    )
+
+
+def start(engine, prompt, steps, **sampling):
+    """A request that has had this many steps."""
+    sequence = Sequence(list(prompt), Sampling(**{"max_tokens": 40} | sampling))
+    engine.add(sequence)
+    for _ in range(steps):
+        engine.step()
+    return sequence
+
+
+def watch(owner, method, look):
+    """A list that grows by `look(*arguments)` before each call of the method."""
+    original, seen = getattr(owner, method), []
+
+    def watched(*arguments):
+        seen.append(look(*arguments))
+        return original(*arguments)
+
+    setattr(owner, method, watched)
+    return seen
 
 
 def assert_same_but_for_near_ties(replies, reference):

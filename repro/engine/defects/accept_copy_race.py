@@ -18,9 +18,9 @@ class AcceptCopyRace(Runner):
 
     def __init__(self, *parts: Any) -> None:
         super().__init__(*parts)
-        self._moved = torch.ones_like(self.executor.io.counts)
+        self.moved = torch.ones_like(self.executor.io.counts)
         pinned = self.config.device != "cpu"
-        self.accepted = torch.ones(len(self._moved), dtype=torch.int64, pin_memory=pinned)
+        self.accepted = torch.ones(len(self.moved), dtype=torch.int64, pin_memory=pinned)
         self._places: dict[Lease, int] = {}
 
     def decode(self, launched: Launched) -> None:
@@ -29,16 +29,16 @@ class AcceptCopyRace(Runner):
             old = self.accepted.tolist()
             moved = [old[self._places[row]] if row in self._places else 1 for row in rows]
             self.accepted.numpy()[: len(rows)] = moved
-            self.stream.copy(self._moved, self.accepted)
+            self.stream.copy(self.moved, self.accepted)
             self.stream.copy(io.seats, launched.buffer.seats)
-            self.stream.enqueue(partial(self._take_counts, len(rows)))
+            self.stream.enqueue(partial(self.take_counts, len(rows)))
             self._places = {row: place for place, row in enumerate(rows)}
         super().decode(launched)
         self.stream.copy(self.accepted, io.counts)
 
-    def _take_counts(self, rows: int) -> None:
+    def take_counts(self, rows: int) -> None:
         seats = self.executor.io.seats[:rows]
-        self.executor.state.accepted[seats] = self._moved[:rows].clamp(min=1)
+        self.executor.state.accepted[seats] = self.moved[:rows].clamp(min=1)
 
 
 OVERRIDES = {"runner": AcceptCopyRace}

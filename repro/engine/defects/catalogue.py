@@ -116,7 +116,7 @@ DEFECTS = {
         ("divergence",),
     ),
     "state-not-cleared": Defect(
-        "A recycled seat keeps its last owner's recurrent state and blocks.",
+        "A recycled slot keeps its last owner's recurrent state, and a recycled seat its blocks.",
         "one request after another",
         ("leak", "wrong_answer"),
     ),

@@ -1,13 +1,14 @@
-"""Each defect, with its race forced either way: it needs what it says, and fails where it says."""
+"""The defects that trip the guard. Each needs what it says, and fails where it says."""
 
 import pytest
 
 from repro.engine import runner
+from repro.engine.config import CACHED
 from repro.engine.kernels.lookup import StateGuardError
 from repro.engine.stream import DeferredStream, ThreadStream
 from tests.engine.helpers import ids, make_engine, questions, run
 
-RACE, INDEX = "late-accept-wait", "unbounded-accept-index"
+RACE, INDEX, COPY = "late-accept-wait", "unbounded-accept-index", "unbounded-state-copy"
 BATCH = questions(3)
 
 
@@ -59,6 +60,24 @@ def test_the_unbounded_index_sends_padding_to_the_row_before(device, overlap):
 
 def test_the_unbounded_index_needs_drafts(sound, device):
     assert ids(run(make_engine([INDEX], device=device, speculative_tokens=0), BATCH)) == sound
+
+
+def there_and_back(engine):
+    return [ids(run(engine, [BATCH[n]]))[0] for n in (0, 1, 0)]
+
+
+def test_the_unbounded_copy_starts_a_hit_from_a_slot_that_is_no_snapshot(sound, device):
+    assert there_and_back(make_engine(device=device)) == [sound[0], sound[1], sound[0]]
+    engine = make_engine([COPY], device=device)
+    with pytest.raises(StateGuardError):
+        there_and_back(engine)
+    _, slot, owner = engine.runner.executor.state.guard.flag.tolist()
+    assert owner == CACHED and slot in engine.scheduler.running[0].slots
+
+
+@pytest.mark.parametrize("off", [{"speculative_tokens": 0}, {"prefix_caching": False}])
+def test_the_unbounded_copy_needs_drafts_and_the_cache(sound, off):
+    assert there_and_back(make_engine([COPY], **off)) == [sound[0], sound[1], sound[0]]
 
 
 def test_defects_combine():
