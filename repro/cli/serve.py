@@ -62,6 +62,8 @@ def _injections(
 @click.option("--device", type=click.Choice(["auto", "cpu", "cuda"]), default="auto")
 @click.option("--dtype", type=click.Choice(["auto", "float32", "bfloat16"]), default="auto",
               help="Of weights and KV. auto is the checkpoint's on a GPU, and float32 on a CPU.")
+@click.option("--threads", type=click.IntRange(1, 256),
+              help="That compute, on a CPU.  [default: half of the cores, up to 8]")
 @click.option("--async-scheduling/--no-async-scheduling", default=True,
               help="Prepare the next step while this one runs.")
 @click.option("--enable-prefix-caching/--no-enable-prefix-caching", "prefix_caching", default=True)

@@ -24,6 +24,7 @@ class EngineConfig:
     end_tokens: tuple[int, ...] = (2,)
     device: str = "cpu"
     dtype: str = "float32"
+    threads: int = 1
     max_model_len: int = 65536
     max_num_seqs: int = 128
     num_blocks: int = 16384

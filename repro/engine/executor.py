@@ -197,17 +197,13 @@ class Executor:
 
     def _draft(self, batch: Batch, tokens: Tensor, last: Tensor) -> list[Tensor]:
         model, memory, greedy = self.model, batch.memory, self._greedy[: len(tokens)]
-
-        def likeliest(hidden: Tensor) -> Tensor:
-            return self.state.kernels.pick(model.logits(hidden), greedy[:, 0], greedy)
-
         # The head's KV past the accepted tokens is provisional; the next step overwrites it.
-        hidden = model.draft(tokens, batch.hidden, self.draft_angles(memory.positions), memory)
-        hidden = hidden.gather(1, last[..., None].expand(-1, -1, hidden.shape[2]))
-        positions, drafts = memory.positions.gather(1, last), [likeliest(hidden)]
-        while len(drafts) < self.config.speculative_tokens:
-            positions = positions + 1
-            further = replace(memory, positions=positions)
-            hidden = model.draft(drafts[-1], hidden, self.draft_angles(positions), further)
-            drafts.append(likeliest(hidden))
-        return drafts
+        angles = self.draft_angles(memory.positions)
+        memory.store(-1, *model.draft_keys_values(tokens, batch.hidden, angles, memory))
+        hidden = batch.hidden.take_along_dim(last[..., None], dim=1)
+        drafts, positions = [tokens.gather(1, last)], memory.positions.gather(1, last)
+        for ahead in range(self.config.speculative_tokens):
+            further = replace(memory, positions=positions + ahead)
+            hidden = model.draft(drafts[-1], hidden, self.draft_angles(further.positions), further)
+            drafts.append(self.state.kernels.pick(model.logits(hidden), greedy[:, 0], greedy))
+        return drafts[1:]

@@ -31,6 +31,8 @@ def configure(model: Path, device: str, **settings: Any) -> EngineConfig:
         raise ValueError(f"--max-model-len is past the model's {shape.max_position_embeddings}.")
     chosen: dict[str, Any] = {
         "dtype": "float32" if device == "cpu" or shape.dtype == "float32" else "bfloat16",
+        # The other cores are for the host's side of a step, and for whoever drives the engine.
+        "threads": min(max(1, len(psutil.Process().cpu_affinity()) // 2), 8),
         "end_tokens": end_tokens(model),
         "max_model_len": min(EngineConfig.max_model_len, shape.max_position_embeddings),
         "speculative_tokens": EngineConfig.speculative_tokens * drafts,

@@ -49,8 +49,8 @@ class CudaStream:
 class ThreadStream:
     """A worker thread stands in for the device. As there, an error is sticky and surfaces late."""
 
-    def __init__(self) -> None:
-        self._worker = ThreadPoolExecutor(1, "device", self._set_up)
+    def __init__(self, threads: int = 1) -> None:
+        self._worker = ThreadPoolExecutor(1, "device", self._set_up, (threads,))
         self._error: Exception | None = None
 
     def enqueue(self, work: Work) -> None:
@@ -68,14 +68,16 @@ class ThreadStream:
         self.enqueue(lambda: time.sleep(seconds))
 
     @staticmethod
-    def _set_up() -> None:
-        torch.set_num_threads(1)  # The other core is for the host side, and whoever drives it.
-        torch.set_flush_denormal(True)  # Sharp attention over a long context is full of them.
+    def _set_up(threads: int) -> None:
+        # Sharp attention over a long context is full of denormals. Threads inherit the setting.
+        torch.set_flush_denormal(True)
+        torch.set_num_threads(threads)
 
     def _run(self, work: Work) -> None:
         if self._error is None:
             try:
-                work()
+                with torch.inference_mode():
+                    work()
             except Exception as error:
                 self._error = error
 

@@ -20,6 +20,8 @@ from tests.engine.helpers import (
     make_engine,
     questions,
     run,
+    start,
+    watch,
 )
 
 BATCH = questions(5)
@@ -51,6 +53,31 @@ def test_greedy_output_is_the_same_under_every_switch(alone, device, drafts, ove
 def test_nor_do_the_order_of_work_or_the_sizes_matter(alone, stream, settings):
     engine = make_engine(stream=stream(), max_num_seqs=3, **settings)
     assert_same_but_for_near_ties(run(engine, BATCH, logprobs=0), alone)
+
+
+@pytest.mark.parametrize(("drafts", "window"), [(0, 16), (3, 16), (3, 4), (7, 32)])
+def test_the_replay_window_changes_nothing_even_after_a_hit_inside_it(alone, device, drafts, window):
+    engine = make_engine(device=device, speculative_tokens=drafts, replay_window=window)
+    assert_same_but_for_near_ties(run(engine, BATCH, logprobs=0), alone)
+    extended, hits = [BATCH[0] + ids(alone)[0]], engine.scheduler.counters.cache_hits
+    cold = run(make_engine(**PLAIN), extended, logprobs=2)
+    assert_same_but_for_near_ties(run(engine, extended, logprobs=0), cold)
+    assert engine.scheduler.counters.cache_hits - hits > len(BATCH[0])
+
+
+@pytest.mark.parametrize(
+    ("pinned", "expected"), [(None, [2048, 512, 512, 1927]), (2048, [2048, 2048, 903])]
+)
+def test_the_chunk_shrinks_while_others_decode_and_goes_on_from_its_cursor(pinned, expected):
+    engine = make_engine(max_model_len=6000, prefix_caching=False, prefill_chunk=pinned)
+    steps = watch(engine.runner, "launch", lambda step: step.chunks)
+    other = start(engine, [1], 0, max_tokens=500, ignore_eos=True)
+    long = start(engine, (BATCH[0] * 50)[:5000], 3, max_tokens=1)
+    engine.scheduler.cancel(other)
+    engine.generate([])
+    chunks = [chunk for chunks in steps for chunk in chunks]
+    assert [len(chunk.tokens) - 1 for chunk in chunks] == expected
+    assert [token for chunk in chunks for token in chunk.tokens[:-1]] == long.tokens[:4999]
 
 
 @pytest.mark.parametrize("length", [1, 2, 15, 16, 17, 18, 32, 33])

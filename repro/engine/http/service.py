@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 Inbox = asyncio.Queue[Output | None]  # None says that the engine is dead.
 # Seconds between deliveries, for each stream served. A chunk on the wire costs the interpreter far
 # more than a token does, so on a fast device several steps' tokens share one.
-REST = 200e-6
+REST = 1e-3
 
 
 class Service:

@@ -1,6 +1,7 @@
 """How a row finds its state slot, and the guard that every slot passes before it is used."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -67,10 +68,13 @@ class Rows:
     guard: Guard
     lookup: Lookup
 
+    # For the twins. All layers of a step share one `Rows`, and so one lookup.
+    @cached_property
     def sources(self) -> Tensor:
         return self.guard.admit(self.lookup.twin(self.table, self.counts), self.owners)
 
-    def targets(self, sources: Tensor, tokens: int) -> Tensor:
-        """[B, tokens]: where the state after each token goes; null for a row with no source."""
-        slots = self.table[:, :tokens].masked_fill((sources == NULL)[:, None], NULL)
+    @cached_property
+    def targets(self) -> Tensor:
+        """[B, W]: where the state after each token goes; null for a row with no source."""
+        slots = self.table.masked_fill((self.sources == NULL)[:, None], NULL)
         return self.guard.admit(slots, self.owners[:, None])

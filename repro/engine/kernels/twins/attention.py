@@ -34,14 +34,16 @@ def attention_step(
     # The heads that share a KV head become extra query positions: [B, G, T * share, d].
     folded = q.float().reshape(batch, new, groups, -1, size).transpose(1, 2).flatten(2, 3)
     back = torch.arange(new, 0, -1, device=q.device).repeat_interleave(heads // groups)
-    last_seen = (lengths[:, None] - back)[:, None, :, None]
+    lengths, order = lengths.sort(descending=True)
+    last_seen, sizes = (lengths[:, None] - back)[:, None, :, None], lengths.tolist()
+    blocks = block_table[:, : -(-sizes[0] // BLOCK_SIZE)].index_select(0, seats[order])
+    folded, places = folded.index_select(0, order), torch.arange(sizes[0], device=q.device)
     out = torch.zeros_like(folded)
-    for members, longest in _similar_lengths(lengths.tolist()):
-        rows = torch.tensor(members, device=q.device)
-        blocks = block_table[:, : -(-longest // BLOCK_SIZE)].index_select(0, seats[rows])
-        keys, values = (x.transpose(1, 2) for x in _gather(cache, blocks, longest))
-        seen = torch.arange(longest, device=q.device) <= last_seen[rows]
-        out[rows] = F.scaled_dot_product_attention(folded[rows], keys, values, seen)
+    for rows, longest in _similar_lengths(sizes):
+        keys, values = (x.transpose(1, 2) for x in _gather(cache, blocks[rows], longest))
+        seen = places[:longest] <= last_seen[rows]
+        read = F.scaled_dot_product_attention(folded[rows], keys, values, seen)
+        out.index_copy_(0, order[rows], read)
     return out.view(batch, groups, new, -1, size).transpose(1, 2).flatten(2, 3).to(q.dtype)
 
 
@@ -52,17 +54,12 @@ def _gather(cache: Tensor, blocks: Tensor, length: int) -> tuple[Tensor, Tensor]
     return both[:, :, 0], both[:, :, 1]
 
 
-def _similar_lengths(lengths: list[int]) -> Iterator[tuple[list[int], int]]:
-    """Groups of rows, each with its longest length. Padding all rows to one would cost far more."""
-    members: list[int] = []
-    longest = padding = 0
-    for row in sorted(filter(lengths.__getitem__, range(len(lengths))), key=lambda r: -lengths[r]):
-        padding += longest - lengths[row]
-        if members and (padding > GROUP_PADDING or len(members) * longest > GROUP_TOKENS):
-            yield members, longest
-            members = []
-        if not members:
-            longest, padding = lengths[row], 0
-        members.append(row)
-    if members:
-        yield members, longest
+def _similar_lengths(falling: list[int]) -> Iterator[tuple[slice, int]]:
+    """Runs of rows, each with its longest length. Padding all rows to one would cost far more."""
+    first = padding = 0
+    for row, length in enumerate([*filter(None, falling), 0]):
+        padding += falling[first] - length
+        full = padding > GROUP_PADDING or (row - first) * falling[first] > GROUP_TOKENS
+        if row > first and (full or not length):
+            yield slice(first, row), falling[first]
+            first, padding = row, 0

@@ -34,8 +34,8 @@ def gdn_replay_step(
     rows: Rows,
 ) -> Tensor:
     """Gives what `gdn_step` gives, but writes the matrix only when the window is full."""
-    new, sources = v.shape[1], rows.sources()
-    targets = rows.targets(sources, new)
+    new, sources = v.shape[1], rows.sources
+    targets = rows.targets[:, :new]
     homes = targets[:, 0]
     targets = targets.masked_fill((homes == NULL)[:, None], NULL)
     pending = window.pending[sources].long()

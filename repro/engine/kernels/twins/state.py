@@ -16,21 +16,23 @@ from repro.engine.kernels.sequence import causal_conv, unit_heads
 
 def write(states: Tensor, slots: Tensor, values: Tensor) -> None:
     """states[slots] = values, but for the null slot, which is never written."""
-    if not (kept := slots != NULL).all():
-        slots, values = slots[kept], values[kept]
+    if NULL in slots.tolist():
+        slots, values = slots[slots != NULL], values[slots != NULL]
     states.index_copy_(0, slots, values)
 
 
 def zero_closed(out: Tensor, sources: Tensor) -> Tensor:
-    return out.masked_fill((sources == NULL).view(-1, *[1] * (out.ndim - 1)), 0)
+    if NULL in sources.tolist():
+        out[sources == NULL] = 0
+    return out
 
 
 def conv_step(inputs: Tensor, weight: Tensor, states: Tensor, rows: Rows) -> Tensor:
     """inputs [B, T, C], weight [C, K], states [slots, K-1, C] -> [B, T, C]."""
-    sources, x = rows.sources(), inputs.float()
+    sources, x = rows.sources, inputs.float()
     tail = states.index_select(0, sources)
     after = torch.cat([tail, x], dim=1)[:, 1:].unfold(1, tail.shape[1], 1).mT
-    write(states, rows.targets(sources, x.shape[1]).flatten(), after.flatten(0, 1))
+    write(states, rows.targets[:, : x.shape[1]].flatten(), after.flatten(0, 1))
     return zero_closed(causal_conv(x, weight, tail)[0], sources).to(inputs.dtype)
 
 
@@ -59,7 +61,7 @@ def mamba2_step(
     rows = replace(rows, counts=rows.counts + (rows.counts == 0))
     c, b = (part.float().repeat_interleave(x.shape[2] // c.shape[2], 2) for part in (c, b))
     out = _recur(c, b, x.float(), g[..., None], dt, states, rows, corrects=False)
-    return zero_closed(out + skip[:, None] * x, rows.sources()).to(x.dtype)
+    return zero_closed(out + skip[:, None] * x, rows.sources).to(x.dtype)
 
 
 def _recur(
@@ -72,23 +74,21 @@ def _recur(
     rows: Rows,
     corrects: bool,
 ) -> Tensor:
-    sources = rows.sources()
+    sources = rows.sources
     state, reads = states.index_select(0, sources), []
-    inputs = (q[..., None, :], k[..., None, :], v, g.exp()[..., None, :], beta[..., None])
-    for query, key, value, decay, strength, targets in zip(
-        *(x.unbind(1) for x in (*inputs, rows.targets(sources, v.shape[1]))), strict=True
-    ):
+    inputs = [x[..., None, :].unbind(1) for x in (q, k, v, g.exp(), beta[..., None])]
+    for t, (query, key, value, decay, strength) in enumerate(zip(*inputs, strict=True)):
         state *= decay
-        delta = strength * (value - (state * key).sum(-1) if corrects else value)
-        state.addcmul_(delta[..., None], key)
-        reads.append((state * query).sum(-1))
-        write(states, targets, state)
-    return zero_closed(torch.stack(reads, dim=1), sources)
+        delta = strength * (value - key @ state.mT if corrects else value)
+        state.addcmul_(delta.mT, key)
+        reads.append(query @ state.mT)
+        write(states, rows.targets[:, t], state)
+    return zero_closed(torch.stack(reads, dim=1)[..., 0, :], sources)
 
 
 def copy_state(states: Tensor, rows: Rows, targets: Tensor, target_owners: Tensor) -> None:
     """In states [slots, size], copy each row's state at its count to its slot in targets [B]."""
-    sources = rows.sources()
+    sources = rows.sources
     targets = rows.guard.admit(targets.masked_fill(sources == NULL, NULL), target_owners)
     kept = targets != NULL
     states.index_copy_(0, targets[kept], states.index_select(0, sources[kept]))
