@@ -2,7 +2,7 @@
 PYTHON = .venv/bin/python
 INSTALLED = $(if $(filter .venv/%,$(PYTHON)),.venv/installed)
 
-.PHONY: install demo lint test test-gpu test-servers trials
+.PHONY: bench bench-gpu install demo lint test test-gpu test-servers trials
 
 install: $(INSTALLED)
 
@@ -30,6 +30,15 @@ test-gpu: install
 
 test-servers: install
 	$(PYTHON) -m pytest -m servers $(ARGS)
+
+bench: install
+	$(PYTHON) -m benchmarks.serving cpu
+
+# A missed target fails the run, but not before all have been measured.
+bench-gpu: install
+	$(if $(INSTALLED),$(PYTHON) -m pip install --quiet -c constraints.txt -e '.[bench]')
+	status=0; for part in kernels 'serving cuda' 'detection race' endurance; do \
+		$(PYTHON) -m benchmarks.$$part || status=1; done; exit $$status
 
 trials: install
 	$(PYTHON) -m benchmarks.checkpoint

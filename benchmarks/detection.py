@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 RACE = ["--defect", "late-accept-wait"]
-SEEDS = range(10)
+SEEDS, RACE_SECONDS = range(10), 15
 CONTROLS = {
     "sound engine": [],
     "race, async off": [*RACE, "--", "--no-async-scheduling"],
@@ -32,6 +32,7 @@ def soak(label: str, *arguments: str) -> dict[str, Any]:
     exposure = summary["exposure"]
     print(
         f"{label}: {summary['verdict']} in {time.monotonic() - started:.0f} s of wall time, "
+        f"{exposure['seconds']} s after readiness, "
         f"{exposure['requests']} requests, acceptance {exposure['draft_acceptance']}. "
         f"{summary['sentence']}",
         flush=True,
@@ -45,7 +46,9 @@ def race() -> bool:
     tokens = sorted(fault["placement"]["generated_tokens"] for fault in faults)
     print(f"found on {len(tokens)} of {len(runs)} seeds; tokens {tokens}")
     print(f"median {statistics.median(tokens or [0]):,.0f}")
-    return len(tokens) == len(runs)
+    slowest = max(run["exposure"]["seconds"] for run in runs)
+    print(f"at most {slowest} s of traffic, target {RACE_SECONDS} s")
+    return len(tokens) == len(runs) and slowest <= RACE_SECONDS
 
 
 def index() -> bool:

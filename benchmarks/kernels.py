@@ -2,7 +2,7 @@
 
 import statistics
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -23,7 +23,7 @@ STEPS = 16  # A whole number of flush cycles, at one token and at four.
 TOLERANCE = 1e-2  # Of the error's norm to the output's. Outputs are bf16.
 
 
-def microseconds(calls: list[Callable[[], object]]) -> float:
+def microseconds(calls: Sequence[Callable[[], object]]) -> float:
     """A call's median time, in replays of one CUDA graph that holds them all."""
     calls[0]()
     graph = torch.cuda.CUDAGraph()
@@ -48,7 +48,10 @@ def inputs(batch: int, tokens: int) -> tuple[Tensor, ...]:
 
 
 def fla(
-    kernel: Callable[..., tuple[Tensor, Tensor]], given: tuple[Tensor, ...], state: Tensor, **how: bool
+    kernel: Callable[..., tuple[Tensor, Tensor]],
+    given: tuple[Tensor, ...],
+    state: Tensor,
+    **how: bool,
 ) -> tuple[Tensor, Tensor]:
     named = dict(zip(("q", "k", "v", "g", "beta"), given, strict=True))
     return kernel(
@@ -89,7 +92,9 @@ class Layer:
         self.first = self.states[table[:, 0]] = torch.randn(batch, HEADS, SIZE, SIZE)
         self.window = Window(rest[0], rest[1], rest[2], rest[3], FlushRule()) if windowed else None
         if self.window:
-            self.window.pending[table[:, 0]] = (torch.arange(batch) * tokens % WINDOW)[:, None].float()
+            self.window.pending[table[:, 0]] = (torch.arange(batch) * tokens % WINDOW)[
+                :, None
+            ].float()
 
     def step(self, given: tuple[Tensor, ...]) -> Tensor:
         rows, self.rows = self.rows, replace(self.rows, counts=self.accepted)
@@ -105,7 +110,9 @@ def time_step(batch: int, tokens: int, windowed: bool) -> float:
         state = layer.first
         for _ in range(2 * STEPS):
             given = inputs(batch, tokens)
-            expected, state = fla(fused_recurrent_gated_delta_rule, given, state, state_v_first=True)
+            expected, state = fla(
+                fused_recurrent_gated_delta_rule, given, state, state_v_first=True
+            )
             check(layer.step(given), expected)
     return microseconds([partial(layer.step, given) for layer in layers] * STEPS)
 
@@ -118,7 +125,7 @@ def time_prefill(given: tuple[Tensor, ...]) -> float:
         packed = Packed([Piece(0, PROMPT, 0, 1, 1, 1, 0)], Guard(torch.arange(2).cuda()))
         check(gpu.gdn_prefill(q, k, v, g, beta, states, packed), expected)
     check(states[1:], last)
-    return microseconds([partial(gpu.gdn_prefill, *given, states, packed)] * LAYERS)
+    return microseconds([partial(gpu.gdn_prefill, q, k, v, g, beta, states, packed)] * LAYERS)
 
 
 def copy_rate() -> float:
@@ -126,7 +133,7 @@ def copy_rate() -> float:
     source, target = torch.randn(2, 1 << 29)
     # Not in a graph, where a copy is left to the slower copy engines.
     milliseconds = do_bench(partial(target.copy_, source), return_mode="median")
-    return 2 * source.nbytes / (1000 * float(milliseconds))
+    return float(2 * source.nbytes / (1000 * milliseconds))
 
 
 def main() -> int:

@@ -51,55 +51,114 @@ def _injections(
     return tuple(found)
 
 
-# fmt: off
 @click.command(context_settings={"show_default": True})
 @click.option("--port", type=click.IntRange(0, 65535), default=8000)
 @click.option("--host", default="127.0.0.1")
-@click.option("--model", type=click.Path(exists=True, file_okay=False, path_type=Path),
-              help="A dense Qwen3.5 checkpoint folder.  [default: the bundled model]")
-@click.option("--served-model-name",
-              help=f"[default: {EngineConfig.served_model_name}, or the folder's name]")
+@click.option(
+    "--model",
+    type=click.Path(exists=True, file_okay=False, path_type=Path),
+    help="A dense Qwen3.5 checkpoint folder.  [default: the bundled model]",
+)
+@click.option(
+    "--served-model-name", help=f"[default: {EngineConfig.served_model_name}, or the folder's name]"
+)
 @click.option("--device", type=click.Choice(["auto", "cpu", "cuda"]), default="auto")
-@click.option("--dtype", type=click.Choice(["auto", "float32", "bfloat16"]), default="auto",
-              help="Of weights and KV. auto is the checkpoint's on a GPU, and float32 on a CPU.")
-@click.option("--threads", type=click.IntRange(1, 256),
-              help="That compute, on a CPU.  [default: half of the cores, up to 8]")
-@click.option("--async-scheduling/--no-async-scheduling", default=True,
-              help="Prepare the next step while this one runs.")
+@click.option(
+    "--dtype",
+    type=click.Choice(["auto", "float32", "bfloat16"]),
+    default="auto",
+    help="Of weights and KV. auto is the checkpoint's on a GPU, and float32 on a CPU.",
+)
+@click.option(
+    "--threads",
+    type=click.IntRange(1, 256),
+    help="That compute, on a CPU.  [default: half of the cores, up to 8]",
+)
+@click.option(
+    "--async-scheduling/--no-async-scheduling",
+    default=True,
+    help="Prepare the next step while this one runs.",
+)
 @click.option("--enable-prefix-caching/--no-enable-prefix-caching", "prefix_caching", default=True)
 @click.option("--enforce-eager", is_flag=True, help="Use no CUDA graphs.")
-@click.option("--speculative-tokens", type=click.IntRange(0, MAX_SPECULATIVE_TOKENS),
-              help="Drafts a step; 0 turns them off.  "
-              f"[default: {EngineConfig.speculative_tokens} if the model has a draft head]")
-@click.option("--replay-window", type=click.IntRange(0, MAX_REPLAY_WINDOW), default=0,
-              help="Write the recurrent state once in this many tokens; 0 writes it for each.")
-@click.option("--max-model-len", type=click.IntRange(2 * BLOCK_SIZE),
-              help=f"[default: the model's, up to {EngineConfig.max_model_len}]")
-@click.option("--max-num-seqs", type=click.IntRange(1, 4096),
-              help=f"[default: {EngineConfig.max_num_seqs}, or what fits]")
-@click.option("--num-gpu-blocks-override", "num_blocks", type=click.IntRange(2),
-              help=f"KV cache size, in blocks of {BLOCK_SIZE} tokens.  "
-              f"[default: {EngineConfig.num_blocks}, or what fits]")
-@click.option("--prefill-chunk", type=click.IntRange(1),
-              help="Prompt tokens a step.  [default: 2048 when idle, 512 while others decode]")
-@click.option("--defect", "defects", type=click.Choice(list(DEFECTS)), metavar="NAME",
-              multiple=True, help="Plant a known defect. May be repeated.")
-@click.option("--list-defects", is_flag=True, is_eager=True, expose_value=False,
-              callback=_list_defects, help="Print each defect with its mechanism, and exit.")
-@click.option("--inject", metavar="STEP:RATE", multiple=True, callback=_injections,
-              help=f"Make this share of one step fail: {', '.join(INJECTION_POINTS)}. "
-              "May be repeated.")
-@click.option("--numeric-noise", is_flag=True,
-              help="Harmless logit noise that differs by boot and by batch shape.")
+@click.option(
+    "--speculative-tokens",
+    type=click.IntRange(0, MAX_SPECULATIVE_TOKENS),
+    help="Drafts a step; 0 turns them off.  "
+    f"[default: {EngineConfig.speculative_tokens} if the model has a draft head]",
+)
+@click.option(
+    "--replay-window",
+    type=click.IntRange(0, MAX_REPLAY_WINDOW),
+    default=0,
+    help="Write the recurrent state once in this many tokens; 0 writes it for each.",
+)
+@click.option(
+    "--max-model-len",
+    type=click.IntRange(2 * BLOCK_SIZE),
+    help=f"[default: the model's, up to {EngineConfig.max_model_len}]",
+)
+@click.option(
+    "--max-num-seqs",
+    type=click.IntRange(1, 4096),
+    help=f"[default: {EngineConfig.max_num_seqs}, or what fits]",
+)
+@click.option(
+    "--num-gpu-blocks-override",
+    "num_blocks",
+    type=click.IntRange(2),
+    help=f"KV cache size, in blocks of {BLOCK_SIZE} tokens.  "
+    f"[default: {EngineConfig.num_blocks}, or what fits]",
+)
+@click.option(
+    "--prefill-chunk",
+    type=click.IntRange(1),
+    help="Prompt tokens a step.  [default: 2048 when idle, 512 while others decode]",
+)
+@click.option(
+    "--defect",
+    "defects",
+    type=click.Choice(list(DEFECTS)),
+    metavar="NAME",
+    multiple=True,
+    help="Plant a known defect. May be repeated.",
+)
+@click.option(
+    "--list-defects",
+    is_flag=True,
+    is_eager=True,
+    expose_value=False,
+    callback=_list_defects,
+    help="Print each defect with its mechanism, and exit.",
+)
+@click.option(
+    "--inject",
+    metavar="STEP:RATE",
+    multiple=True,
+    callback=_injections,
+    help=f"Make this share of one step fail: {', '.join(INJECTION_POINTS)}. May be repeated.",
+)
+@click.option(
+    "--numeric-noise",
+    is_flag=True,
+    help="Harmless logit noise that differs by boot and by batch shape.",
+)
 @click.option("--cache-drift", is_flag=True, help="Harmless logit drift after a cache hit.")
-@click.option("--seed", type=click.IntRange(0, 2**63 - 1),
-              help="Of injected failures and numeric noise.  [default: new at each boot]")
-@click.option("--stall-ms", type=click.FloatRange(0, 1000),
-              help="Stall the device this long now and then, to widen races.  "
-              "[default: the defect's, or 0]")
-@click.option("--allow-gpu-fault", is_flag=True,
-              help="When the guard refuses a slot, read unmapped GPU memory. Raises a real Xid 31.")
-# fmt: on
+@click.option(
+    "--seed",
+    type=click.IntRange(0, 2**63 - 1),
+    help="Of injected failures and numeric noise.  [default: new at each boot]",
+)
+@click.option(
+    "--stall-ms",
+    type=click.FloatRange(0, 1000),
+    help="Stall the device this long now and then, to widen races.  [default: the defect's, or 0]",
+)
+@click.option(
+    "--allow-gpu-fault",
+    is_flag=True,
+    help="When the guard refuses a slot, read unmapped GPU memory. Raises a real Xid 31.",
+)
 def serve(
     port: int,
     host: str,

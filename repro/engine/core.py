@@ -37,7 +37,9 @@ class Engine:
         self.config = config
         drafts = config.speculative_tokens > 0
         self.model = weights.load(config.model, config.device, DTYPES[config.dtype], drafts)
-        stream = stream or (ThreadStream(config.threads) if config.device == "cpu" else CudaStream())
+        stream = stream or (
+            ThreadStream(config.threads) if config.device == "cpu" else CudaStream()
+        )
         self.scheduler = parts.scheduler(config, parts.cache(config))
         sampler = parts.sampler(config, self.model.config.vocab_size)
         self.runner = parts.runner(config, parts.executor(config, self.model, sampler), stream)

@@ -25,7 +25,9 @@ def _zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> 
     if device.type != "cpu":
         return torch.zeros(shape, dtype=dtype, device=device)
     # NumPy leaves a page untouched until it is used, and most of a cache never is.
-    return torch.from_numpy(np.zeros(prod(shape) * dtype.itemsize, np.uint8)).view(dtype).view(shape)
+    return (
+        torch.from_numpy(np.zeros(prod(shape) * dtype.itemsize, np.uint8)).view(dtype).view(shape)
+    )
 
 
 class DeviceState:
@@ -34,7 +36,9 @@ class DeviceState:
         self.kernels = kernels_for(config.device)
         self.kv = _zeros(kv_shape(config, model), DTYPES[config.dtype], device).unbind()
         size = (config.num_slots, slot_floats(model, config.replay_window))
-        self.pool = StatePool(config, model, self.kernels, _zeros(size, torch.float32, device), flush)
+        self.pool = StatePool(
+            config, model, self.kernels, _zeros(size, torch.float32, device), flush
+        )
         owners = torch.full((config.num_slots,), FREE, device=device)
         self.guard = Guard(owners, config.allow_gpu_fault)
 

@@ -125,7 +125,9 @@ class Executor:
         for c in chunks:
             ids, length = np.array(c.tokens), len(c.tokens) - 1
             pieces.append(Piece(start, length, c.start, c.seat, c.slot, c.owner, c.snapshot))
-            columns.append([ids[:-1], ids[1:], c.start + np.arange(length), [c.seat] * length])
+            columns.append(
+                [ids[:-1], ids[1:], c.start + np.arange(length), np.full(length, c.seat)]
+            )
             start += length
         tokens, following, positions, seats = upload(np.hstack(columns), state.device)[:, None]
         memory = PrefillMemory(state, seats, positions, Packed(pieces, state.guard))

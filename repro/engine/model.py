@@ -97,7 +97,9 @@ class GatedDeltaNet(nn.Module):
         mixed = memory.convolve(self.index, mixed, self.conv1d.weight[:, 0])
         q, k, v = mixed.split_with_sizes([config.key_width] * 2 + [config.value_width], dim=-1)
         g, beta = kernels.gates(a, b, self.A_log, self.dt_bias)
-        read = memory.recur(self.index, _heads(q, keys), _heads(k, keys), _heads(v, values), g, beta)
+        read = memory.recur(
+            self.index, _heads(q, keys), _heads(k, keys), _heads(v, values), g, beta
+        )
         gated = kernels.gated_norm(read, _heads(z, values), self.norm.weight, config.rms_norm_eps)
         return F.linear(gated.flatten(2), self.out_proj.weight)
 
@@ -106,8 +108,12 @@ class GatedAttention(nn.Module):
     def __init__(self, config: ModelConfig, index: int) -> None:
         super().__init__()
         self.index, self.size = index, config.head_dim
-        inner, shared = (n * self.size for n in (config.num_attention_heads, config.num_key_value_heads))
-        self.inputs = Projections(config.hidden_size, q_proj=2 * inner, k_proj=shared, v_proj=shared)
+        inner, shared = (
+            n * self.size for n in (config.num_attention_heads, config.num_key_value_heads)
+        )
+        self.inputs = Projections(
+            config.hidden_size, q_proj=2 * inner, k_proj=shared, v_proj=shared
+        )
         self.o_proj = Weight(config.hidden_size, inner)
         self.q_norm, self.k_norm = Norm(self.size, config), Norm(self.size, config)
 

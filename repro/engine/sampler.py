@@ -114,13 +114,17 @@ class Sampler:
         repetition: Tensor,
     ) -> Tensor:
         # A position only counts if the drafts before it held, so they count as already said.
-        drafted = F.pad((drafts[..., None] == self.ranks).cumsum(1, dtype=logits.dtype), (0, 0, 1, 0))
+        drafted = F.pad(
+            (drafts[..., None] == self.ranks).cumsum(1, dtype=logits.dtype), (0, 0, 1, 0)
+        )
         uses = self.uses[seats][:, None] + drafted
         seen = (uses > 0) | self.in_prompt[seats][:, None]
         damped = torch.where(logits > 0, logits / repetition, logits * repetition)
         return torch.where(seen, damped, logits) - frequency * uses - presence * (uses > 0)
 
-    def _truncate(self, logits: Tensor, temperature: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:
+    def _truncate(
+        self, logits: Tensor, temperature: Tensor, top_k: Tensor, top_p: Tensor
+    ) -> Tensor:
         ordered, order = logits.sort(dim=-1, descending=True, stable=True)
         shares = F.softmax(ordered / temperature.clamp(min=COLDEST), dim=-1) * (self.ranks < top_k)
         through = shares.cumsum(-1)

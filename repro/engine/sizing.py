@@ -36,7 +36,9 @@ def configure(model: Path, device: str, **settings: Any) -> EngineConfig:
         "end_tokens": end_tokens(model),
         "max_model_len": min(EngineConfig.max_model_len, shape.max_position_embeddings),
         "speculative_tokens": EngineConfig.speculative_tokens * drafts,
-        "num_snapshots": min(EngineConfig.num_snapshots, SNAPSHOT_BYTES // 4 // slot_floats(shape, 0)),
+        "num_snapshots": min(
+            EngineConfig.num_snapshots, SNAPSHOT_BYTES // 4 // slot_floats(shape, 0)
+        ),
     }
     if model.resolve() != CHECKPOINT.resolve():
         chosen["served_model_name"] = model.resolve().name

@@ -3,7 +3,6 @@
 from dataclasses import replace
 from math import prod
 
-import torch
 from torch import Tensor
 
 from repro.engine.config import EngineConfig
@@ -39,7 +38,12 @@ def slot_floats(model: ModelConfig, window: int) -> int:
 
 class StatePool:
     def __init__(
-        self, config: EngineConfig, model: ModelConfig, kernels: Kernels, slots: Tensor, flush: FlushRule
+        self,
+        config: EngineConfig,
+        model: ModelConfig,
+        kernels: Kernels,
+        slots: Tensor,
+        flush: FlushRule,
     ) -> None:
         self._kernels, self.slots, layers = kernels, slots, model.gdn_layers
         self._parts: dict[str, Tensor] = {}  # Each is [slots, layers, ...].

@@ -30,7 +30,11 @@ def _named_tokens(folder: Path) -> dict[str, str]:
 def end_tokens(folder: Path) -> tuple[int, ...]:
     """All that any file names: a Qwen3.5 config gives the end of a text, but not of a turn."""
     config, found = read_json(folder / "config.json"), set[Any]()
-    for part in (config, config.get("text_config", {}), read_json(folder / "generation_config.json")):
+    for part in (
+        config,
+        config.get("text_config", {}),
+        read_json(folder / "generation_config.json"),
+    ):
         named = part.get("eos_token_id")
         found.update(named if isinstance(named, list) else [named])
     if text := _named_tokens(folder).get("eos_token"):

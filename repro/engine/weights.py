@@ -26,7 +26,7 @@ def locate(folder: Path) -> dict[str, tuple[Path, str]]:
     shards = read_json(folder / "model.safetensors.index.json").get("weight_map", {})
     if not isinstance(shards, dict):
         raise CheckpointError(f"The index in {folder} has no map of weights to files.")
-    found = {}
+    found: dict[str, tuple[Path, str]] = {}
     for path in sorted({folder / str(name) for name in shards.values() or ["model.safetensors"]}):
         try:
             with safe_open(path, "pt") as file:

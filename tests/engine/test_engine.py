@@ -56,7 +56,9 @@ def test_nor_do_the_order_of_work_or_the_sizes_matter(alone, stream, settings):
 
 
 @pytest.mark.parametrize(("drafts", "window"), [(0, 16), (3, 16), (3, 4), (7, 32)])
-def test_the_replay_window_changes_nothing_even_after_a_hit_inside_it(alone, device, drafts, window):
+def test_the_replay_window_changes_nothing_even_after_a_hit_inside_it(
+    alone, device, drafts, window
+):
     engine = make_engine(device=device, speculative_tokens=drafts, replay_window=window)
     assert_same_but_for_near_ties(run(engine, BATCH, logprobs=0), alone)
     extended, hits = [BATCH[0] + ids(alone)[0]], engine.scheduler.counters.cache_hits

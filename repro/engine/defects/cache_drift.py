@@ -1,4 +1,4 @@
-"""`--cache-drift`, a harmless control: any cache hit moves the logits a little, on every boot alike."""
+"""`--cache-drift`, a harmless control: a cache hit moves the logits a little, alike every boot."""
 
 from typing import Any
 

@@ -17,7 +17,12 @@ class TrackBoundaryLabel(Runner):
         results, crossings = super().collect(launched), []
         for lease, tokens in zip(launched.step.rows, results, strict=True):
             to_boundary = BLOCK_SIZE - (len(lease.sequence.tokens) - 1) % BLOCK_SIZE
-            if tokens and to_boundary <= len(tokens) and lease.target != NULL and not lease.released:
+            if (
+                tokens
+                and to_boundary <= len(tokens)
+                and lease.target != NULL
+                and not lease.released
+            ):
                 crossings.append((lease.slots, to_boundary, lease.owner, lease.target))
         if crossings:
             self.stream.enqueue(partial(self._snapshot, crossings))
@@ -25,7 +30,9 @@ class TrackBoundaryLabel(Runner):
 
     def _snapshot(self, crossings: list[tuple[list[int], int, int, int]]) -> None:
         state = self.executor.state
-        table, counts, owners, targets = upload_each(list(zip(*crossings, strict=True)), state.device)
+        table, counts, owners, targets = upload_each(
+            list(zip(*crossings, strict=True)), state.device
+        )
         state.pool.copy(Rows(table, counts, owners, state.guard, Lookup()), targets, owners)
 
 

@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import threading
-from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -15,7 +14,7 @@ from repro.engine.sequence import Output, Sequence
 log = logging.getLogger(__name__)
 Inbox = asyncio.Queue[Output | None]  # None says that the engine is dead.
 # Seconds between deliveries, for each stream served. A chunk on the wire costs the interpreter far
-# more than a token does, so on a fast device several steps' tokens share one.
+# more than a token does, so under load several steps' tokens share one.
 REST = 1e-3
 
 
@@ -26,14 +25,16 @@ class Service:
         self._loop = asyncio.get_running_loop()
         self._commands: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._inboxes: dict[Sequence, Inbox] = {}
-        self._steps: deque[list[Output]] = deque()
-        self._delivery_due = False
+        self._held: dict[Sequence, Output] = {}
+        self._unanswered: set[Sequence] = set()
+        self._resting = False
         threading.Thread(target=self._run, name="engine", daemon=True).start()
 
     @contextmanager
     def submit(self, sequence: Sequence) -> Iterator[Inbox]:
         """Leaving the block cancels the request, if it has not ended."""
         inbox = self._inboxes[sequence] = Inbox()
+        self._unanswered.add(sequence)
         if self.dead.is_set():
             inbox.put_nowait(None)
         self._commands.put(partial(self.engine.add, sequence))
@@ -41,6 +42,7 @@ class Service:
             yield inbox
         finally:
             del self._inboxes[sequence]
+            self._unanswered.discard(sequence)
             self._commands.put(partial(self.engine.scheduler.cancel, sequence))
 
     def _run(self) -> None:
@@ -49,35 +51,38 @@ class Service:
                 while not (self.engine.busy and self._commands.empty()):
                     self._commands.get()()
                 if outputs := self.engine.step():
-                    self._steps.append(outputs)
-                    if not self._delivery_due:
-                        self._delivery_due = True
-                        self._loop.call_soon_threadsafe(self._deliver_and_rest)
+                    self._loop.call_soon_threadsafe(self._take, outputs)
         except Exception:
             log.exception("EngineCore encountered a fatal error.")
             self._loop.call_soon_threadsafe(self._die)
 
-    def _deliver_and_rest(self) -> None:
-        # Clear the flag before looking, or a step that came in between would wait for ever.
-        self._delivery_due = False
-        if served := self._deliver():
-            self._delivery_due = True
-            self._loop.call_later(REST * served, self._deliver_and_rest)
+    def _take(self, outputs: list[Output]) -> None:
+        """A reply's first tokens and its last never wait."""
+        for output in outputs:
+            sequence = output.sequence
+            if (held := self._held.setdefault(sequence, output)) is not output:
+                held.tokens += output.tokens
+                held.finish_reason = output.finish_reason
+            if output.finish_reason or sequence in self._unanswered:
+                self._deliver(sequence)
+        if not self._resting:
+            self._deliver_and_rest()
 
-    def _deliver(self) -> int:
-        merged: dict[Sequence, Output] = {}
-        for _ in range(len(self._steps)):
-            for output in self._steps.popleft():
-                if (earlier := merged.setdefault(output.sequence, output)) is not output:
-                    earlier.tokens += output.tokens
-                    earlier.finish_reason = output.finish_reason
-        for sequence, output in merged.items():
-            if inbox := self._inboxes.get(sequence):
-                inbox.put_nowait(output)
-        return len(merged)
+    def _deliver_and_rest(self) -> None:
+        self._resting = bool(self._held)
+        if self._resting:
+            self._loop.call_later(REST * len(self._held), self._deliver_and_rest)
+        for sequence in list(self._held):
+            self._deliver(sequence)
+
+    def _deliver(self, sequence: Sequence) -> None:
+        self._unanswered.discard(sequence)
+        output = self._held.pop(sequence)
+        if inbox := self._inboxes.get(sequence):
+            inbox.put_nowait(output)
 
     def _die(self) -> None:
-        self._deliver()
+        self._deliver_and_rest()
         self.dead.set()
         for inbox in self._inboxes.values():
             inbox.put_nowait(None)

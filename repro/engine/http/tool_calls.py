@@ -13,7 +13,9 @@ def parse_call(text: str, tools: list[dict[str, Any]]) -> dict[str, str] | None:
     """The call as the API gives it, or None if the text is not one."""
     if found := FUNCTION.fullmatch(text):
         name, body = found.groups()
-        values = {key: _typed(raw, _schema(tools, name, key)) for key, raw in PARAMETER.findall(body)}
+        values = {
+            key: _typed(raw, _schema(tools, name, key)) for key, raw in PARAMETER.findall(body)
+        }
         return {"name": name, "arguments": json.dumps(values, ensure_ascii=False)}
     match json_or_text(text):
         case {"name": str(name), "arguments": dict(values)}:
@@ -31,7 +33,9 @@ def json_or_text(text: str) -> Any:
 def _schema(tools: list[dict[str, Any]], name: str, key: str) -> object:
     for tool in tools:
         match tool:
-            case {"function": {"name": own, "parameters": {"properties": dict(fields)}}} if own == name:
+            case {"function": {"name": own, "parameters": {"properties": dict(fields)}}} if (
+                own == name
+            ):
                 return fields.get(key)
     return None
 

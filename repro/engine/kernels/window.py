@@ -20,7 +20,7 @@ class FlushRule:
 
     def kernel(self) -> Any:
         """The same as a Triton function, which a kernel takes as a constexpr."""
-        from repro.engine.kernels.gpu.replay import flush_when_full
+        from repro.engine.kernels.gpu.fold import flush_when_full
 
         return flush_when_full
 
@@ -29,7 +29,7 @@ class FlushRule:
 class Window:
     """Views of the state pool, with the same slot stride as the matrices."""
 
-    keys: Tensor  # [slots, Hv, size, dk], normalised.
+    keys: Tensor  # [slots, Hv, size, dk], normalised; alike in heads that share a key head.
     deltas: Tensor  # [slots, Hv, size, dv]
     decays: Tensor  # [slots, Hv, size]: the log of all decay since the matrix was written.
     pending: Tensor  # [slots, Hv]

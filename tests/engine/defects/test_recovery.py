@@ -4,8 +4,8 @@ from itertools import product
 
 import pytest
 
-from repro.engine.config import BLOCK_SIZE, INJECTION_POINTS
 from repro.engine.cache import prefix_key
+from repro.engine.config import BLOCK_SIZE, INJECTION_POINTS
 from repro.engine.injection import InjectedError
 from repro.engine.sequence import Sampling, Sequence
 from tests.engine.helpers import assert_nothing_held, make_engine, questions, start

@@ -1,6 +1,7 @@
 """The kernels that look up a state slot by the accepted count."""
 
 from dataclasses import replace
+from itertools import product
 
 import pytest
 import torch
@@ -46,7 +47,7 @@ def prepare(kernel, random, batch, tokens=WIDTH):
     by_channel, skip = -random(*g.shape, KEY, wide=True).abs(), random(HEADS, wide=True)
     if kernel == "replay":
         window = windowed(before)[1]
-        window.keys.mul_(KEY**-0.5)
+        window.keys.copy_(KEY**-0.5 * window.keys[:, :KEY_HEADS].repeat_interleave(2, dim=1))
         window.decays.copy_(-0.2 * window.decays.abs().cumsum(-1))
         window.pending.copy_(torch.arange(SLOTS)[:, None] * 5 % (WINDOW + 1))
 
@@ -128,16 +129,18 @@ def test_a_window_gives_the_plain_step_and_seldom_writes_the_matrix(either, rand
         out = either.gdn_replay_step(*inputs, states, window, rows)
         assert_close(out, twins.gdn_step(*inputs, plain, rows), random.dtype)
         due = pending + tokens > size
-        assert changed(before.flatten(1), states.flatten(1)) == ({rows.table[0, 0].item()} if due else set())
+        assert changed(before.flatten(1), states.flatten(1)) == (
+            {rows.table[0, 0].item()} if due else set()
+        )
         count = tokens - step % tokens
         pending, flushes = count + pending * (not due), flushes + due
         rows = replace(rows, counts=torch.full_like(rows.counts, count))
     assert flushes >= 2
 
 
-@pytest.mark.parametrize("kernel", KERNELS)
-def test_the_guard_refuses_a_wild_source(either, random, kernel):
-    before, call = prepare(kernel, random, 2)
+@pytest.mark.parametrize(("kernel", "tokens"), [*product(KERNELS, [WIDTH]), ("replay", 1)])
+def test_the_guard_refuses_a_wild_source(either, random, kernel, tokens):
+    before, call = prepare(kernel, random, 2, tokens)
     for wild in (SLOTS, -3, 1 << 40, SLOTS - 1):
         rows = make_rows(random.device, [2, 1])
         rows.table[0, 1] = wild

@@ -62,7 +62,8 @@ def _attend(
 ) -> Any:
     """Each query's reading of the positions from `begin` to `end`, and the log of its mass."""
     # Finite, so that a query with nothing to see here weighs nothing and yields no NaN.
-    peak, mass = tl.full([query.shape[0]], -1e30, tl.float32), tl.zeros([query.shape[0]], tl.float32)
+    peak = tl.full([query.shape[0]], -1e30, tl.float32)
+    mass = tl.zeros([query.shape[0]], tl.float32)
     total = tl.zeros(query.shape, tl.float32)
     for start in range(begin, end, BN):
         position = start + tl.arange(0, BN)
@@ -72,11 +73,13 @@ def _attend(
         keys = tl.load(keys_at, mask=present[:, None], other=0)
         values = tl.load(keys_at + G * D, mask=present[:, None], other=0)
         scores = tl.dot(query, tl.trans(keys), input_precision=PRECISION) * D**-0.5
-        scores = tl.where(present[None, :] & (position[None, :] <= last_seen[:, None]), scores, float("-inf"))
+        seen = present[None, :] & (position[None, :] <= last_seen[:, None])
+        scores = tl.where(seen, scores, float("-inf"))
         higher = tl.maximum(peak, tl.max(scores, 1))
         weights, fade = tl.exp(scores - higher[:, None]), tl.exp(peak - higher)
         mass = mass * fade + tl.sum(weights, 1)
-        total = tl.dot(weights.to(values.dtype), values, total * fade[:, None], input_precision=PRECISION)
+        total *= fade[:, None]
+        total = tl.dot(weights.to(values.dtype), values, total, input_precision=PRECISION)
         peak = higher
     mass = tl.maximum(mass, 1e-30)
     return total / mass[:, None], peak + tl.log(mass)
@@ -103,8 +106,10 @@ def _step_kernel(
     token = lanes // (H // G)
     at = (row.to(tl.int64) * T + token) * H + group * (H // G) + lanes % (H // G)
     query = tl.load(q + at[:, None] * D + dims, mask=token[:, None] < T, other=0)
-    blocks, end = block_table + tl.load(seats + row) * table_stride, tl.minimum(length, begin + _span(length))
-    read, mass = _attend(query, length - T + token, cache + group * D, blocks, begin, end, G, D, BN, PRECISION)
+    blocks = block_table + tl.load(seats + row) * table_stride
+    end, last_seen = tl.minimum(length, begin + _span(length)), length - T + token
+    cache += group * D
+    read, mass = _attend(query, last_seen, cache, blocks, begin, end, G, D, BN, PRECISION)
     tl.store(parts + (at[:, None] * SPLITS + split) * D + dims, read, mask=token[:, None] < T)
     tl.store(masses + at * SPLITS + split, mass, mask=token < T)
 
@@ -118,7 +123,8 @@ def _join_kernel(
     split, dims = tl.arange(0, SPLITS), tl.arange(0, D)
     used = split * _span(length) < length
     mass = tl.load(masses + at * SPLITS + split, mask=used, other=-1e30)
-    reads = tl.load(parts + (at * SPLITS + split[:, None]) * D + dims[None, :], mask=used[:, None], other=0)
+    parts += (at * SPLITS + split[:, None]) * D + dims[None, :]
+    reads = tl.load(parts, mask=used[:, None], other=0)
     weights = tl.exp(mass - tl.max(mass))
     tl.store(out + at * D + dims, tl.sum(reads * weights[:, None], 0) / tl.sum(weights))
 

@@ -91,7 +91,8 @@ def _gated_norm_kernel(
     cells, inside = head * D + dims, (head < H) & (dims < D)
     y = tl.load(x + _token() * H * D + cells, mask=inside, other=0).to(tl.float32)
     by = tl.load(z + _token() * z_stride + cells, mask=inside, other=0).to(tl.float32)
-    y *= tl.rsqrt(tl.sum(y * y, 1) / D + EPS)[:, None] * tl.load(weight + dims, mask=dims < D, other=0)
+    scale = tl.load(weight + dims, mask=dims < D, other=0)
+    y *= tl.rsqrt(tl.sum(y * y, 1) / D + EPS)[:, None] * scale
     tl.store(out + _token() * H * D + cells, y * by * tl.sigmoid(by), mask=inside)
 
 
@@ -120,11 +121,14 @@ def _gates_kernel(
 ) -> None:
     head = tl.arange(0, BH)
     inside = head < H
-    x = tl.load(a + _token() * a_stride + head, mask=inside, other=0) + tl.load(dt_bias + head, mask=inside, other=0)
+    bias = tl.load(dt_bias + head, mask=inside, other=0)
+    x = tl.load(a + _token() * a_stride + head, mask=inside, other=0) + bias
     # A slow head's softplus is tiny, and log(1 + small) would round it away.
     small = tl.exp(-tl.abs(x))
-    softplus = tl.maximum(x, 0) + tl.where(small < 1e-2, small * (1 - small * (0.5 - small / 3)), tl.log(1 + small))
-    tl.store(g + _token() * H + head, -tl.exp(tl.load(a_log + head, mask=inside, other=0)) * softplus, mask=inside)
+    series = small * (1 - small * (0.5 - small / 3))
+    softplus = tl.maximum(x, 0) + tl.where(small < 1e-2, series, tl.log(1 + small))
+    rate = tl.exp(tl.load(a_log + head, mask=inside, other=0))
+    tl.store(g + _token() * H + head, -rate * softplus, mask=inside)
     strength = tl.load(b + _token() * b_stride + head, mask=inside, other=0).to(tl.float32)
     tl.store(beta + _token() * H + head, tl.sigmoid(strength), mask=inside)
 
@@ -138,6 +142,7 @@ def _gate_kernel(
     cells = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     head, dims, inside = cells // D, cells % D, cells < H * D
     y = tl.load(x + _token() * x_stride + head * x_head_stride + dims, mask=inside, other=0)
-    z = tl.load(by + _token() * by_stride + head * by_head_stride + dims, mask=inside, other=0).to(tl.float32)
+    by += _token() * by_stride + head * by_head_stride + dims
+    z = tl.load(by, mask=inside, other=0).to(tl.float32)
     tl.store(out + _token() * H * D + cells, y * tl.sigmoid(z) * (z if SILU else 1), mask=inside)
 # fmt: on

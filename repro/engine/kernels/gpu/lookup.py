@@ -50,7 +50,8 @@ def source_of(
 def peek(row: tl.tensor, columns: tl.tensor, rows: tl.tuple, guard: tl.tuple) -> Any:
     """A row's slots, and which are wild. It has no branch, so it overlaps the loads after it."""
     table, row_stride, column_stride, _, owners = rows
-    slots, owner = tl.load(table + row * row_stride + columns * column_stride), tl.load(owners + row)
+    slots = tl.load(table + row * row_stride + columns * column_stride)
+    owner = tl.load(owners + row)
     return slots, _wild(slots, owner, guard), owner
 
 

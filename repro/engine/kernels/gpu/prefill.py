@@ -66,7 +66,10 @@ def gdn_prefill(
 def read_tile(tiles: tl.tensor, tile: tl.tensor) -> Any:
     """Start, length, position, seat, snapshot and run."""
     at = tiles + tile * 6
-    return tl.load(at), tl.load(at + 1), tl.load(at + 2), tl.load(at + 3), tl.load(at + 4), tl.load(at + 5)
+    return (
+        tl.load(at), tl.load(at + 1), tl.load(at + 2),
+        tl.load(at + 3), tl.load(at + 4), tl.load(at + 5),
+    )
 
 
 @triton.jit
@@ -83,7 +86,8 @@ def _history(
     channel: tl.tensor, wanted: tl.tensor, C: tl.constexpr, K: tl.constexpr,
 ) -> Any:
     """The inputs at `token`, which come from the tail if they lie before the run."""
-    old = tl.load(tail + (token - begin + K - 1) * C + channel, mask=wanted & (token < begin), other=0)
+    tail += (token - begin + K - 1) * C + channel
+    old = tl.load(tail, mask=wanted & (token < begin), other=0)
     return old + tl.load(inputs + token * stride + channel, mask=wanted & (token >= begin), other=0)
 
 
@@ -102,7 +106,8 @@ def _conv_kernel(
     for tap in tl.static_range(K):
         x = _history(inputs, stride, tail, begin, token + tap - (K - 1), channel, inside, C, K)
         total += x * tl.load(weight + channel * K + tap, mask=channel < C, other=0)
-    tl.store(out + token * C + channel, tl.where(slot != 0, total * tl.sigmoid(total), 0), mask=inside)
+    read = tl.where(slot != 0, total * tl.sigmoid(total), 0)
+    tl.store(out + token * C + channel, read, mask=inside)
 
 
 @triton.jit
@@ -119,7 +124,8 @@ def _tails_kernel(
     for tile in range(first, stop):
         start, length, _, _, snapshot, _ = read_tile(tiles, tile)
         if (snapshot != 0) | (tile == stop - 1):
-            x = _history(inputs, stride, tail, begin, start + length + tap - (K - 1), channel, inside, C, K)
+            kept = start + length + tap - (K - 1)
+            x = _history(inputs, stride, tail, begin, kept, channel, inside, C, K)
             tl.debug_barrier()
             snapshot = admit(snapshot, CACHED, guard, STRAY)
             if snapshot != 0:
@@ -157,14 +163,16 @@ def _solve_kernel(
     between = tl.exp(tl.minimum(decay[:, None] - decay[None, :], 0)) * key_norm[None, :]
     reads = tl.dot(queries, tl.trans(keys), input_precision=PRECISION) * query_norm[:, None]
     tl.store(squares + TILE * TILE, tl.where(i >= j, reads * between, 0))
-    system = tl.dot(keys, tl.trans(keys), input_precision=PRECISION) * (strength * key_norm)[:, None]
+    system = tl.dot(keys, tl.trans(keys), input_precision=PRECISION)
+    system *= (strength * key_norm)[:, None]
     system = tl.where(i > j, system * between, 0)
     # Inverts I + system by doubling the diagonal blocks. A series in the system's powers would
     # be no dearer, but it overflows when the keys repeat.
     inverse = tl.where(i == j, 1, 0) - tl.where((i ^ j) == 1, system, 0)
     for level in range(1, LEVELS):
         joins = tl.where((i ^ j) >> level == 1, system, 0)
-        inverse -= tl.dot(tl.dot(inverse, joins, input_precision=PRECISION), inverse, input_precision=PRECISION)
+        joined = tl.dot(inverse, joins, input_precision=PRECISION)
+        inverse -= tl.dot(joined, inverse, input_precision=PRECISION)
     tl.store(squares, inverse * strength[None, :])
 
 
@@ -195,10 +203,12 @@ def _walk_kernel(
         end = begin + (last - tile) * TILE + length
         for at in range(tile, last + 1):
             token = begin + (at - tile) * TILE + index
-            in_keys, in_values = (token < end)[:, None] & (dims < DK), (token < end)[None, :] & (values < DV)
+            in_keys = (token < end)[:, None] & (dims < DK)
+            in_values = (token < end)[None, :] & (values < DV)
             keys = tl.load(k + token[:, None] * k_stride + key_at, mask=in_keys, other=0)
             queries = tl.load(q + token[:, None] * q_stride + key_at, mask=in_keys, other=0)
-            given = tl.load(v + token[None, :] * v_stride + head * DV + values, mask=in_values, other=0)
+            values_at = v + token[None, :] * v_stride + head * DV + values
+            given = tl.load(values_at, mask=in_values, other=0)
             own = tl.cast(at * HV + head, tl.int64)
             inverse = tl.load(squares + own * 2 * TILE * TILE + square)
             reads = tl.load(squares + (own * 2 + 1) * TILE * TILE + square)
@@ -211,7 +221,8 @@ def _walk_kernel(
             read *= tl.load(scale + TILE + index)[None, :]
             read = tl.dot(deltas.to(narrow), tl.trans(reads), read, input_precision=PRECISION)
             deltas *= tl.load(scale + 2 * TILE + index)[None, :]
-            state = tl.dot(deltas.to(narrow), keys, state * tl.load(scale + 3 * TILE), input_precision=PRECISION)
+            state *= tl.load(scale + 3 * TILE)
+            state = tl.dot(deltas.to(narrow), keys, state, input_precision=PRECISION)
             read = tl.where(slot != 0, read, 0)
             tl.store(out + (token[None, :] * HV + head) * DV + values, read, mask=in_values)
         snapshot = admit(tl.where(slot != 0, snapshot, 0), CACHED, guard, STRAY)

@@ -46,14 +46,16 @@ def _pick_kernel(
     index, blocks = tl.arange(0, BLOCK), tl.arange(0, BLOCKS)
     peaks, masses = tl.full([BLOCKS], -1e30, tl.float32), tl.zeros([BLOCKS], tl.float32)
     for start in tl.range(0, V, BLOCK, num_stages=3):
-        x = tl.load(logits + start + index, mask=start + index < V, other=float("-inf")).to(tl.float32)
+        x = tl.load(logits + start + index, mask=start + index < V, other=float("-inf"))
+        x = x.to(tl.float32)
         peak = tl.maximum(tl.max(x), -1e30)
         peaks = tl.where(blocks == start // BLOCK, peak, peaks)
         masses = tl.where(blocks == start // BLOCK, tl.sum(tl.exp((x - peak) * sharpness)), masses)
     top = tl.max(peaks)
     # Greedy is the same search, with all weight on the highest logit and a mark of 0.
     greedy = temperature < COLDEST
-    masses = tl.where(greedy, tl.where(peaks == top, 1.0, 0.0), masses * tl.exp((peaks - top) * sharpness))
+    masses *= tl.exp((peaks - top) * sharpness)
+    masses = tl.where(greedy, tl.where(peaks == top, 1.0, 0.0), masses)
     mark = tl.where(greedy, 0, tl.load(marks + at) * tl.sum(masses))
     chosen = _passing(masses, mark)
     mark -= tl.sum(tl.where(blocks < chosen, masses, 0))

@@ -8,7 +8,7 @@ from repro.engine.kernels.gpu.launch import block, by_token
 from repro.engine.kernels.gpu.lookup import admit, peek, row_arguments, source_of, targets_of
 from repro.engine.kernels.lookup import Rows
 
-RECURRENCE = {"BV": 8, "num_warps": 1, "LOAD": "", "STORE": "", "EV": ""}
+RECURRENCE = {"BV": 8, "num_warps": 1, "STORE": ""}
 CHANNEL_BLOCK = 512
 COPY_BLOCK, COPY_PROGRAMS = 4096, 64  # Most rows copy nothing, so few programs share one.
 
@@ -119,14 +119,16 @@ def _recurrence_kernel(
     out: tl.tensor, states: tl.tensor, slot_stride: tl.tensor, rows: tl.tuple, guard: tl.tuple,
     WIDTH: tl.constexpr, LOOKUP: tl.constexpr, STRAY: tl.constexpr, RULE: tl.constexpr,
     T: tl.constexpr, HK: tl.constexpr, HV: tl.constexpr, DK: tl.constexpr, DV: tl.constexpr,
-    BK: tl.constexpr, BV: tl.constexpr, LOAD: tl.constexpr, STORE: tl.constexpr, EV: tl.constexpr,
+    BK: tl.constexpr, BV: tl.constexpr, STORE: tl.constexpr,
 ) -> None:
-    head, row = tl.program_id(1), tl.program_id(2)
+    head, row, peeked = tl.program_id(1), tl.program_id(2), ()
+    for t in tl.static_range(T):
+        peeked += (peek(row, t, rows, guard),)  # type: ignore[assignment]
     source = source_of(row, rows, guard, WIDTH, LOOKUP, STRAY, RULE == "mamba2")
     keys, values = tl.arange(0, BK), tl.program_id(0) * BV + tl.arange(0, BV)
     cells = (head * DV + values[:, None]) * DK + keys[None, :]
-    inside = (values[:, None] < DV) & (keys[None, :] < DK)
-    state = tl.load(states + source * slot_stride + cells, mask=inside, other=0, cache_modifier=LOAD, eviction_policy=EV)
+    inside = ((values[:, None] < DV) | (DV % BV == 0)) & (keys[None, :] < DK)
+    state = tl.load(states + source * slot_stride + cells, mask=inside, other=0)
     key_at = head // (HV // HK) * DK + keys
     for t in tl.static_range(T):
         token = row * T + t
@@ -139,7 +141,6 @@ def _recurrence_kernel(
             decay = tl.exp(tl.load(g + at * DK + keys, mask=keys < DK, other=0))[None, :]
         else:
             decay = tl.exp(tl.load(g + at))
-        peeked = peek(row, t, rows, guard)
         state *= decay
         if RULE == "mamba2":
             state += (strength * value)[:, None] * key[None, :]
@@ -149,9 +150,10 @@ def _recurrence_kernel(
             key *= tl.rsqrt(tl.sum(key * key) + 1e-6)
             state += (strength * (value - tl.sum(state * key[None, :], 1)))[:, None] * key[None, :]
             read = tl.sum(state * query[None, :], 1)
-        target = targets_of(peeked, source, guard, STRAY)
+        target = targets_of(peeked[t], source, guard, STRAY)
         if target != 0:
-            tl.store(states + target * slot_stride + cells, state, mask=inside, cache_modifier=STORE)
+            after = states + target * slot_stride + cells
+            tl.store(after, state, mask=inside, cache_modifier=STORE)
         tl.store(out + at * DV + values, tl.where(source != 0, read, 0), mask=values < DV)
 
 

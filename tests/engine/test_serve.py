@@ -1,0 +1,42 @@
+"""The flags of `repro serve`."""
+
+import re
+from pathlib import Path
+
+import pytest
+from click.testing import CliRunner
+
+from repro.cli import main
+from repro.engine import defects
+from repro.engine.defects.catalogue import DEFECTS
+
+
+def test_every_defect_is_listed_plantable_and_explained_in_the_docs():
+    listing = CliRunner().invoke(main, ["serve", "--list-defects"])
+    page = (Path(__file__).parents[2] / "docs" / "defects.md").read_text()
+    titles = [name + " †" * defect.conjectured for name, defect in DEFECTS.items()]
+    assert listing.exit_code == 0
+    assert re.findall(r"^[a-z].*", listing.output, re.MULTILINE) == titles
+    assert all(defect.mechanism in " ".join(listing.output.split()) for defect in DEFECTS.values())
+    assert sorted(re.findall(r"^### (.*)", page.replace("`", ""), re.MULTILINE)) == sorted(titles)
+    parts = defects.plant(DEFECTS)
+    planted = {base.__module__ for part in vars(parts).values() for base in part.__mro__}
+    assert planted >= {f"{defects.__name__}.{name.replace('-', '_')}" for name in DEFECTS}
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (["--inject", "draw"], "STEP:RATE"),
+        (["--inject", "draw:2"], "from 0 to 1"),
+        (["--inject", "sample:0.1"], "sampler-read"),
+        (["--defect", "late"], "late-accept-wait"),
+        (["--replay-window", "3"], "one step's 4 tokens"),
+        (["--model", str(Path(__file__).parent)], "config.json"),
+        (["--max-model-len", "70000"], "past the model's 65536"),
+        (["--num-gpu-blocks-override", "100"], "lower --max-model-len"),
+    ],
+)
+def test_a_bad_flag_gets_the_way_out(flags, words):
+    result = CliRunner().invoke(main, ["serve", "--device", "cpu", *flags])
+    assert result.exit_code == 2 and words in result.output
