@@ -1,7 +1,7 @@
 """The sound engine through millions of tokens, with cancels and too small a cache.
 
-`python -m benchmarks.endurance [TOKENS]`. Greedy replies are held against the same prompt's on the
-fresh server, so a fault that only changes the text is seen too.
+`python -m benchmarks.endurance [TOKENS]`. Greedy replies are held against those of an engine with
+no drafts, overlap or cache, so a fault that only changes the text is seen too.
 """
 
 import asyncio
@@ -24,6 +24,7 @@ from workloads.text.words import fill
 
 STREAMS, PROMPTS, REPLY_TOKENS, CANCELS = 160, 96, 768, 0.25
 FLAGS = ["--max-model-len", 4096, "--num-gpu-blocks-override", 3600]
+PLAIN = ["--speculative-tokens", 0, "--no-async-scheduling", "--no-enable-prefix-caching"]
 NEAR_TIE = 2e-3  # Between two logprobs: rounding may choose either token.
 SAMPLED = {"temperature": 0.8, "top_p": 0.95, "frequency_penalty": 0.2}
 
@@ -47,9 +48,9 @@ class Traffic:
         self._known: list[tuple[list[int], list[int], list[float]]] = []
         self._seconds = 1.0  # What a request has lately taken, which is when cancels fall.
 
-    async def learn(self, prompt: list[int]) -> None:
+    async def learn(self, url: str, prompt: list[int]) -> None:
         """The greedy reply, and at each token its lead over the next best."""
-        reply = await complete(self.client, self.url, prompt, max_tokens=REPLY_TOKENS, logprobs=3)
+        reply = await complete(self.client, url, prompt, max_tokens=REPLY_TOKENS, logprobs=3)
         tops = [
             [*top.values(), -99] for choice in reply for top in choice["logprobs"]["top_logprobs"]
         ]
@@ -88,10 +89,11 @@ class Traffic:
             ] += 1
 
 
-async def endure(url: str, tokens: int) -> int:
+async def endure(url: str, plain: str, tokens: int) -> int:
     async with session() as client:
-        traffic, started = Traffic(client, url, tokens), time.monotonic()
-        await asyncio.gather(*map(traffic.learn, make_prompts()))
+        traffic = Traffic(client, url, tokens)
+        await asyncio.gather(*(traffic.learn(plain, prompt) for prompt in make_prompts()))
+        started = time.monotonic()
         await asyncio.gather(*map(traffic.stream, range(STREAMS)))
         await asyncio.sleep(1)  # For the last cancels to arrive.
         found, counts = await metrics(client, url), traffic.counts
@@ -112,8 +114,8 @@ async def endure(url: str, tokens: int) -> int:
 
 
 def main(tokens: str = "5000000", *flags: str) -> int:
-    with serving(*FLAGS, *flags) as server:
-        return uvloop.run(endure(server.wait_for_url(), int(tokens)))
+    with serving(*FLAGS, *flags) as server, serving(*PLAIN, *flags) as plain:
+        return uvloop.run(endure(server.wait_for_url(), plain.wait_for_url(), int(tokens)))
 
 
 if __name__ == "__main__":

@@ -26,7 +26,8 @@ from workloads.text import prompts
 from workloads.text.prose import filler
 from workloads.text.words import fill
 
-STREAMS, PROMPT_TOKENS, REPLY_TOKENS, ROUNDS = 64, 64, 256, 3
+STREAMS, PROMPT_TOKENS, REPLY_TOKENS = 64, 64, 256
+GAIN = 1.05  # The least that tells a feature from noise.
 LEAST_SECONDS = 1.5  # Of one measurement. The batch is sent again until this has passed.
 CHECKED_ROWS, CHECKED_TOKENS = 4, 32
 # Of a logprob, root mean square. On random weights transformers' bf16 is 0.1 from its own fp32,
@@ -120,7 +121,7 @@ def measure(folder: Path, device: str, arms: dict[str, list[str]]) -> dict[str, 
         for url in urls.values():
             uvloop.run(check(url, model, batch))
         rates: dict[str, list[float]] = {name: [] for name in ("transformers", *arms)}
-        for turn in range(ROUNDS):
+        for turn in range(7 if folder == CHECKPOINT else 3):
             rates["transformers"].append(generate_rate(model, batch, REPLY_TOKENS))
             for name, url in urls.items():
                 rates[name].append(uvloop.run(http_rate(url, batch, str(turn))))
@@ -143,7 +144,7 @@ def compare(name: str, folder: Path, device: str, targets: Targets) -> None:
     for feature, arm in (
         without | ({"drafts": "drafts off"} if folder == CHECKPOINT else {})
     ).items():
-        targets.ratio(f"the gain from {feature}", rates["drafts on"] / rates[arm], 1)
+        targets.ratio(f"the gain from {feature}", rates["drafts on"] / rates[arm], GAIN)
     with serving("--model", folder, "--device", device) as server:
         server.wait_for_url()
         seconds = time.monotonic() - server.started

@@ -63,6 +63,7 @@ class Engine:
             except SubmitError:
                 outputs = self.scheduler.postpone(step)
                 launched = self.runner.launch(step)
+            self.scheduler.submitted(step)
             self._in_flight.append(launched)
         ahead = 1 if self.config.async_scheduling and step is not None else 0
         if len(self._in_flight) > ahead:

@@ -73,7 +73,9 @@ class ModelConfig(msgspec.Struct, frozen=True, kw_only=True):
             raise CheckpointError(f"Cannot read {path}: {error}") from error
         for name, value in FIXED.items():
             if given.get(name, value) != value:
-                raise CheckpointError(f"{path} sets {name}, which the engine only has as {value}.")
+                raise CheckpointError(
+                    f"{path} has {name} {given[name]!r:.80}, but the engine needs {value!r}."
+                )
         if set(config.kinds) != set(KINDS) or len(config.kinds) != config.num_hidden_layers:
             raise CheckpointError(f"The layer_types of {path} must mix {' and '.join(KINDS)}.")
         if config.head_dim < 16 or config.head_dim.bit_count() != 1:

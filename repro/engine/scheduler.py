@@ -79,10 +79,14 @@ class Scheduler:
     def postpone(self, step: Step) -> list[Output]:
         """The step's batch could not be submitted, so it is left for the next. A step that is in
         flight is not touched: the device has gone on from the tokens that it drew."""
-        rows, step.rows = step.rows, []
+        rows, step.rows = [lease for lease in step.rows if not lease.released], []
         for lease in rows:
             lease.failed_submits += 1
         return [self._fail(lease) for lease in rows if lease.failed_submits >= ATTEMPTS]
+
+    def submitted(self, step: Step) -> None:
+        for lease in step.rows:
+            lease.failed_submits = 0
 
     def release(self, lease: Lease) -> None:
         # Safe with a step in flight: whatever reuses these is enqueued behind it.
@@ -219,7 +223,6 @@ class Scheduler:
         computed = len(sequence.tokens) - 1
         sequence.tokens += [token.id for token in tokens]
         sequence.draws += len(tokens)
-        lease.failed_submits = 0
         self._count(lease, len(tokens))
         boundary = _boundary_below(computed + len(tokens))
         if lease.target != NULL and boundary > computed:

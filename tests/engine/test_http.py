@@ -5,11 +5,13 @@ import signal
 import time
 import urllib.error
 import urllib.request
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from monitors import metrics
 from repro.harness.server import free_port
+from tests.engine.helpers import TOKENIZER
 from tests.running import answering, repro
 from workloads.text.toolbox import TOOLS
 
@@ -120,6 +122,21 @@ def test_a_stop_string_that_spans_tokens_is_never_sent(client):
     chunks = list(client.chat.completions.create(**CHAT, stop=[stop], stream=True))
     assert "".join(chunk.choices[0].delta.content for chunk in chunks) == text[: text.index(stop)]
     assert chunks[-1].choices[0].finish_reason == "stop"
+
+
+def test_under_load_a_reply_is_the_same_however_its_tokens_are_grouped(client):
+    def streamed(_):
+        more = {"min_tokens": 24, "return_token_ids": True}
+        chunks = list(
+            client.chat.completions.create(**CHAT, stop=" ", stream=True, extra_body=more)
+        )
+        tokens = tuple(token for chunk in chunks for token in chunk.choices[0].token_ids)
+        return "".join(chunk.choices[0].delta.content for chunk in chunks), tokens
+
+    text, tokens = streamed(0)
+    assert len(tokens) > 24 and text == TOKENIZER.decode(tokens[:-1])
+    with ThreadPoolExecutor(24) as pool:
+        assert set(pool.map(streamed, range(24))) == {(text, tokens)}
 
 
 def test_hanging_up_cancels_the_request(client, url):

@@ -30,7 +30,7 @@ DEFECTS = {
     "unbounded-accept-index": Defect(
         "The state slot is looked up at accepted - 1 with no bound, so a count of 0 reads "
         "before the row.",
-        "drafts",
+        "drafts, and a padded batch, as of three requests at once",
         ("crash",),
     ),
     "unbounded-state-copy": Defect(

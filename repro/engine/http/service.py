@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 Inbox = asyncio.Queue[Output | None]  # None says that the engine is dead.
 # Seconds between deliveries, for each stream served. A chunk on the wire costs the interpreter far
 # more than a token does, so under load several steps' tokens share one.
-REST = 1e-3
+REST, LONGEST_REST = 1e-3, 0.064
 
 
 class Service:
@@ -71,7 +71,8 @@ class Service:
     def _deliver_and_rest(self) -> None:
         self._resting = bool(self._held)
         if self._resting:
-            self._loop.call_later(REST * len(self._held), self._deliver_and_rest)
+            rest = min(REST * len(self._held), LONGEST_REST)
+            self._loop.call_later(rest, self._deliver_and_rest)
         for sequence in list(self._held):
             self._deliver(sequence)
 

@@ -51,9 +51,10 @@ class TextStream:
         for token in tokens:
             piece.tokens.append(token)
             self.tokens += 1
+            before = len(self._held)
             if token.id not in self._tokenizer.special:
                 self._read(self._decoder.decode(self._tokenizer.token_bytes(token.id)), piece)
-            if self._cut_at_stop():
+            if self._cut_at_stop(before):
                 piece.finish_reason = "stop"
                 break
         if piece.finish_reason is None:
@@ -82,8 +83,10 @@ class TextStream:
                 self._held += OPEN_CALL + self._call + CLOSE_CALL
             self._call = None
 
-    def _cut_at_stop(self) -> bool:
-        found = [at for stop in self._stops if (at := self._held.find(stop)) >= 0]
+    def _cut_at_stop(self, before: int) -> bool:
+        """Only a stop that ends in the newest token counts: `min_tokens` passed over the others."""
+        places = (self._held.find(stop, max(0, before - len(stop) + 1)) for stop in self._stops)
+        found = [at for at in places if at >= 0]
         if not found or self.tokens <= self._min_tokens:
             return False
         self._held = self._held[: min(found)]

@@ -59,7 +59,7 @@ def test_a_short_prefix_is_read_from_the_cells_of_the_request_in_between(device)
     assert distance < ROUNDING
     distance, block = cells(["stale-prefix-cells"], [short, OTHER])
     assert distance > 0.1 and block != own
-    assert hit(["stale-prefix-cells"], [OTHER], extended, device=device)[0] < ROUNDING
+    assert cells(["stale-prefix-cells"], [short])[0] < ROUNDING
 
 
 def test_a_repeated_prompt_starts_from_the_slot_that_its_last_reply_left(device):

@@ -1,12 +1,12 @@
 """`--inject`: the sound engine absorbs every failure, and three defects do not."""
 
-from itertools import product
+from itertools import cycle, product
 
 import pytest
 
 from repro.engine.cache import prefix_key
 from repro.engine.config import BLOCK_SIZE, INJECTION_POINTS
-from repro.engine.injection import InjectedError
+from repro.engine.injection import ATTEMPTS, InjectedError, SubmitError
 from repro.engine.sequence import Sampling, Sequence
 from tests.engine.helpers import assert_nothing_held, make_engine, questions, start
 
@@ -79,6 +79,17 @@ def test_a_submit_that_never_works_ends_its_requests():
     engine = make_engine(inject=(("submit", 1.0),))
     assert {sequence.finish_reason for sequence in serve(engine)} == {"error"}
     assert_nothing_held(engine)
+
+
+def test_only_failures_in_a_row_count_against_a_request():
+    engine, fails = make_engine(), cycle([True] * (ATTEMPTS - 1) + [False])
+
+    def check(point, rows):
+        if point == "submit" and rows and next(fails):
+            raise SubmitError(point, rows)
+
+    engine.runner.injector.check = check
+    assert replies(serve(engine)) == replies(serve(make_engine()))
 
 
 def test_one_rows_failed_read_ends_the_whole_batch(device):
