@@ -18,7 +18,7 @@ from repro.engine.kernels.packed import Packed, Piece
 from repro.engine.kernels.window import FlushRule, Window
 
 KEY_HEADS, HEADS, SIZE, WINDOW, PROMPT = 16, 48, 128, 16, 8192
-LAYERS = 2  # Timed in turn, so that no state is still in L2 when it is read again.
+LAYERS = 4  # Timed in turn, so that no state is still in L2 when it is read again.
 STEPS = 16  # A whole number of flush cycles, at one token and at four.
 TOLERANCE = 1e-2  # Of the error's norm to the output's. Outputs are bf16.
 

@@ -48,6 +48,8 @@ class Graphs:
             executor.score(size)
         if config.graphs:
             self._capture(sizes)
+        else:
+            executor.forward(sizes[-1])  # A full batch may take other tiles.
 
     def _stages(self, size: int) -> list[partial[None]]:
         """Extras and logprobs run eagerly, between the graphs."""

@@ -90,6 +90,13 @@ def test_kernel_agrees_with_its_twin_and_fails_closed(gpu, random, kernel, token
     assert not rows.guard.flag.any()
 
 
+def test_a_long_launch_of_single_tokens_agrees_too(gpu, random, monkeypatch):
+    monkeypatch.setattr(gpu.state, "SHORT_LAUNCH", 0)
+    rows, (_, call) = make_rows(random.device, [1, 2]), prepare("gdn", random, 2, tokens=1)
+    for got, expected in zip(call(gpu, rows), call(twins, rows), strict=True):
+        assert_close(got, expected, random.dtype)
+
+
 @pytest.mark.parametrize("rule", ["gdn", "kda", "mamba2"])
 def test_the_twins_follow_the_published_recurrences(rule):
     """In float64 and with the state as [dk, dv], one head at a time."""
