@@ -1,6 +1,6 @@
 """How soon a soak finds the planted defects, and that it finds nothing where there is none.
 
-`python -m benchmarks.detection [race] [index] [controls]`; about 15 minutes for all on two cores.
+`python -m benchmarks.detection [race] [index] [controls]`; about 20 minutes for all on two cores.
 """
 
 import json
@@ -12,14 +12,21 @@ import time
 from pathlib import Path
 from typing import Any
 
+from repro.engine.config import INJECTION_POINTS
+
 RACE = ["--defect", "late-accept-wait"]
 SEEDS, RACE_SECONDS = range(10), 15
+HARMLESS = [
+    "--numeric-noise", "--cache-drift", "--prefill-chunk=2048", "--replay-window=16",
+    *(f"--inject={point}:0.01" for point in INJECTION_POINTS),
+]  # fmt: skip
 CONTROLS = {
     "sound engine": [],
     "race, async off": [*RACE, "--", "--no-async-scheduling"],
     "race, drafts off": [*RACE, "--", "--speculative-tokens", "0"],
     "race, prefix cache off": [*RACE, "--", "--no-enable-prefix-caching"],
     "sound engine, the race's stall": ["--", "--stall-ms", "40"],
+    "sound engine, every harmless control": ["--", *HARMLESS],
 }
 
 

@@ -147,7 +147,7 @@ def main() -> int:
             theirs = time_fla(fused_recurrent_gated_delta_rule, inputs(batch, tokens), STEPS)
             plain, windowed = (time_step(batch, tokens, window) for window in (False, True))
             print(
-                f"batch {batch}, {tokens} tokens: one read and write {limit:.0f}, "
+                f"{batch} rows of {tokens}: one read and write {limit:.0f}, "
                 f"FLA {theirs:.0f}, ours {plain:.0f}, with the window {windowed:.0f}"
             )
             targets.ratio("with the window, to FLA", theirs / windowed, 1.4 if tokens == 1 else 1.3)
