@@ -1,6 +1,6 @@
 """How soon a soak finds the planted defects, and that it finds nothing where there is none.
 
-`python -m benchmarks.detection [race] [index] [controls]`; about 20 minutes for all on two cores.
+`python -m benchmarks.detection [race] [index] [controls]`; about 30 minutes for all on two cores.
 """
 
 import json
