@@ -2,7 +2,7 @@
 PYTHON = .venv/bin/python
 INSTALLED = $(if $(filter .venv/%,$(PYTHON)),.venv/installed)
 
-.PHONY: bench bench-gpu install demo lint test test-gpu test-servers trials
+.PHONY: bench bench-gpu install demo lint scorecard test test-gpu test-servers trials
 
 install: $(INSTALLED)
 
@@ -30,6 +30,9 @@ test-gpu: install
 
 test-servers: install
 	$(PYTHON) -m pytest -m servers $(ARGS)
+
+scorecard: install
+	$(PYTHON) -m repro selftest --seeds 5 --control-seeds 2 $(ARGS)
 
 bench: install
 	$(PYTHON) -m benchmarks.serving cpu

@@ -13,7 +13,7 @@ BEFORE_SECONDS = 10
 MAX_ENTRIES = 60
 KERNEL_KINDS = (*GPU_KINDS, "oom_kill", "segfault")
 NOTEWORTHY = (*KERNEL_KINDS, "throttle", "gap", "note", "fatal", "leftover")
-TELLING = (*NOTEWORTHY, "exit", "left", "down", "up", "restart", "probe")
+TELLING = (*NOTEWORTHY, "exit", "left", "down", "up", "restart", "probe", "finding")
 BLAME = {OURS: "Blamed on the server", OTHER: "Not blamed on the server"}
 EXCERPTS = ("log_tail", "stacks")
 

@@ -5,10 +5,10 @@ from collections import Counter
 
 from msgspec import Struct
 
+from analysis.accuracy import is_right
 from analysis.record import Ended, Item, Started
 from monitors.types import Event, Sample
-from workloads.preflight import PROBE
-from workloads.types import Outcome
+from workloads.types import OVERLONG, PROBE, Outcome
 
 # With no fault in n trials, rates above this over n are ruled out at 95%.
 RULE_OF_THREE = -math.log(0.05)
@@ -27,7 +27,13 @@ class Exposure(Struct, kw_only=True):
     cancels: int = 0
     compactions: int = 0
     tool_calls: int = 0
+    boots: int = 0
+    controls: int = 0  # Requests that the checks asked for.
+    preemptions: int | None = None
     draft_acceptance: float | None = None
+    # Of `--prompts` with an expected answer.
+    answers_scored: int = 0
+    answers_right: int = 0
     # For a run with no fault: one fault in this many or fewer is ruled out at 95%.
     rules_out_one_in_tokens: int | None = None
     rules_out_one_in_requests: int | None = None
@@ -65,23 +71,29 @@ class Tally:
         if isinstance(item, Started):
             self._open[item.id] = item
             total.requests += 1
+            total.controls += item.control is not None
             total.compactions += item.request.tag == "compaction"
             total.peak_concurrency = max(total.peak_concurrency, len(self._open))
         elif isinstance(item, Ended):
             self._count(item)
         elif isinstance(item, Event):
             self._ready = item.t if item.kind == "ready" and self._ready is None else self._ready
-            self._stopped |= item.kind == "stopping"
+            self._stopped = item.kind == "stopping" or (self._stopped and item.kind != "ready")
+            total.boots += item.kind == "ready"
         else:
             self._read(item)
 
     def _count(self, ended: Ended) -> None:
         total, reply, started = self._total, ended.reply, self._open.pop(ended.id, None)
-        if not (started and started.request.tag == PROBE and reply.error):
+        if not (started and started.request.tag in (PROBE, OVERLONG) and reply.error):
             self._outcomes[reply.outcome.value] += 1
             if reply.outcome in (Outcome.REFUSED, Outcome.TOO_LONG, Outcome.BUSY):
                 self.refused_at_end += 1
                 self.last_refusal = f"HTTP {reply.status}: {(reply.error or '')[:200]}"
+        asked = started.request if started and not started.control else None
+        if asked and asked.expect and not asked.code_word and reply.outcome is Outcome.COMPLETED:
+            total.answers_scored += 1
+            total.answers_right += is_right(reply, asked.expect)
         total.generated_tokens += reply.generated
         total.cancels += reply.outcome is Outcome.CANCELLED
         total.tool_calls += len(reply.tool_calls)
@@ -103,7 +115,7 @@ class Tally:
         elif sample.source == "acceptance":
             self._logged.update({k: int(sample.values.get(k, 0)) for k in ("accepted", "drafted")})
         elif sample.source == "metrics":
-            for name in ("accepted", "drafted", "cache_hits"):
+            for name in ("accepted", "drafted", "cache_hits", "preemptions"):
                 if name in sample.values:
                     now = sample.values[name]
                     self._gains[name] += int(max(0, now - self._metrics.get(name, now)))
@@ -116,6 +128,8 @@ class Tally:
         total.generated_tokens = max(total.generated_tokens, self._ticked)
         if total.cached_tokens is None and "cache_hits" in self._metrics:
             total.cached_tokens = self._gains["cache_hits"]
+        if "preemptions" in self._metrics:
+            total.preemptions = self._gains["preemptions"]
         drafts = self._gains if self._gains["drafted"] else self._logged
         if drafts["drafted"]:
             total.draft_acceptance = round(drafts["accepted"] / drafts["drafted"], 3)

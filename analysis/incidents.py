@@ -1,5 +1,7 @@
 """One incident is one fault: an Xid, a traceback, an exit and many broken streams are a crash."""
 
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from analysis.checks.base import Finding
@@ -7,7 +9,12 @@ from analysis.checks.crash import KERNEL
 from analysis.checks.gpu import FIRST_HAND
 from monitors.types import Event
 
-SEVERITY = ("crash", "hang", "gpu", "error", "protocol")  # The first one present names it.
+FATAL = ("crash", "hang", "gpu")  # Whatever else is seen with one of these is its symptom.
+# The first one present names an incident. A user's own kinds come last.
+KINDS = (
+    *FATAL, "error", "leak", "empty", "degenerate", "protocol", "wrong_answer", "divergence",
+    "acceptance_collapse", "cache_miss", "resource_leak", "slowdown",
+)  # fmt: skip
 JOIN_SECONDS = 30
 STUCK_SECONDS = 600  # A server that serves nothing may take this long to die of it.
 
@@ -26,20 +33,32 @@ class Incident:
 
     @property
     def kind(self) -> str:
-        return min((finding.kind for finding in self.findings), key=SEVERITY.index)
+        kinds = dict.fromkeys(finding.kind for finding in self.findings)
+        return next((kind for kind in KINDS if kind in kinds), self.findings[0].kind)
 
     @property
     def cause(self) -> Finding:
         """The most telling finding; of equals, the first."""
-        best = max((f for f in self.findings if f.kind == self.kind), key=lambda f: f.weight)
+        kind = self.kind
+        best = max((f for f in self.findings if f.kind == kind), key=lambda f: f.weight)
         xids = [f for f in self.findings if f.kind == "gpu" and f.weight == FIRST_HAND]
-        unexplained = self.kind == "hang" or (self.kind == "crash" and best.weight < KERNEL)
+        unexplained = kind == "hang" or (kind == "crash" and best.weight < KERNEL)
         return xids[0] if xids and unexplained else best
+
+    @property
+    def signature(self) -> str:
+        return f"{self.kind}:{self.cause.signature}"
+
+
+def is_ignored(cause: Finding, kind: str, patterns: Iterable[str]) -> bool:
+    """A pattern is a kind, or how a signature begins."""
+    signature = f"{kind}:{cause.signature}"
+    return any(p == kind or (":" in p and signature.startswith(p)) for p in patterns)
 
 
 def group(findings: list[Finding], events: list[Event]) -> list[Incident]:
-    """An incident ends after a quiet spell, or when a dead server is seen to come back."""
-    recoveries = [event.t for event in events if event.kind == "up"]
+    """An incident ends after a quiet spell, or when the server is seen to serve again."""
+    recoveries = [event.t for event in events if event.kind in ("up", "ready", "resumed")]
     unserved = [event.t for event in events if event.data.get("served") is False]
     incidents: list[Incident] = []
     end = reach = float("-inf")
@@ -51,3 +70,20 @@ def group(findings: list[Finding], events: list[Event]) -> list[Incident]:
         stuck = finding.kind == "hang" or any(0 <= t - end < JOIN_SECONDS for t in unserved)
         reach = max(reach, end + (STUCK_SECONDS if stuck else JOIN_SECONDS))
     return incidents
+
+
+def sort_out(
+    findings: list[Finding], events: list[Event], ignore: Sequence[str], went_on: bool
+) -> list[Incident]:
+    """The incidents, with what is ignored or recurs kept from hiding a new fault beside it."""
+    incidents = []
+    for incident in group(findings, events):
+        if incident.kind in FATAL:
+            incidents.append(incident)
+            continue
+        parts: defaultdict[tuple[str, str] | None, list[Finding]] = defaultdict(list)
+        for finding in incident.findings:
+            apart = went_on or is_ignored(finding, finding.kind, ignore)
+            parts[(finding.kind, finding.signature) if apart else None].append(finding)
+        incidents += map(Incident, parts.values())
+    return sorted(incidents, key=lambda incident: incident.onset)

@@ -5,9 +5,9 @@ from collections.abc import Iterable
 
 from msgspec import Struct
 
-from analysis.incidents import Incident
+from analysis.incidents import FATAL, Incident
 from analysis.record import Ended, RunInfo, Started
-from workloads.preflight import CANARY
+from workloads.preflight import STILL_THERE
 from workloads.types import Outcome, Reply
 
 
@@ -35,6 +35,7 @@ class OpenRequest(Struct, kw_only=True):
 
 class Placement(Struct, kw_only=True):
     generated_tokens: int  # By all requests, from readiness to the fault.
+    tokens_when_found: int = 0
     request: int | None = None  # The one that the position is of.
     context_position: int | None = None
     position_estimated: bool = False
@@ -68,6 +69,8 @@ def place(incident: Incident, requests: Iterable[Started | Ended], info: RunInfo
     first = incident.findings[0]
     # A hang's requests are those still open when it was declared, which may have begun within it.
     onset, seen = first.onset, first.t
+    if incident.kind not in FATAL and (happened := incident.cause.happened):
+        onset = seen = happened
     placement, opened = Placement(generated_tokens=0), dict[int, Started]()
 
     def add(started: Started, reply: Reply, outcome: str) -> None:
@@ -88,8 +91,10 @@ def place(incident: Incident, requests: Iterable[Started | Ended], info: RunInfo
         )
 
     for item in requests:
+        if isinstance(item, Ended) and item.t <= first.t:
+            placement.tokens_when_found += item.reply.generated
         if isinstance(item, Started):
-            if item.t <= seen and item.request.tag != CANARY:
+            if item.t <= seen and item.request.tag != STILL_THERE:
                 opened[item.id] = item
         elif started := opened.pop(item.id, None):
             if item.t < onset:
@@ -98,6 +103,7 @@ def place(incident: Incident, requests: Iterable[Started | Ended], info: RunInfo
                 add(started, item.reply, item.reply.outcome.value)
     for started in opened.values():
         add(started, Reply(outcome=Outcome.BROKEN), "unfinished")
+    placement.tokens_when_found = max(placement.tokens_when_found, placement.generated_tokens)
     placement.in_flight.sort(key=lambda request: request.id)
 
     # A fault of one request is placed there; one of the whole server, at its longest context.

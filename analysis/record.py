@@ -20,7 +20,15 @@ class RecordError(Exception):
     """The folder cannot be read or written. The message says why."""
 
 
-class Started(Struct, kw_only=True, tag="start", tag_field="event"):
+class Control(Struct, frozen=True):
+    """Why a check asked for a request."""
+
+    inquiry: str
+    of: int  # The request that it is a control for.
+    purpose: str
+
+
+class Started(Struct, kw_only=True, omit_defaults=True, tag="start", tag_field="event"):
     """`request` holds what this turn adds: its messages follow the parent's first `kept`."""
 
     id: int
@@ -32,6 +40,7 @@ class Started(Struct, kw_only=True, tag="start", tag_field="event"):
     kept: int
     same_tools: bool  # The tools are the parent's, and are not written again.
     request: Request
+    control: Control | None = None
 
 
 class Ended(Struct, kw_only=True, tag="end", tag_field="event"):

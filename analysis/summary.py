@@ -9,9 +9,8 @@ from analysis.checks.base import Result, Verdict
 from analysis.checks.hang import ends_in_silence
 from analysis.evidence import Entry
 from analysis.exposure import Exposure, Tally
-from analysis.incidents import Incident, group
+from analysis.faults import Fault, list_faults
 from analysis.judge import Judge
-from analysis.placement import Placement, place
 from analysis.record import FORMAT, Record
 from monitors.types import Event
 
@@ -22,17 +21,16 @@ HAPPENED = {
     "gpu": "The server's GPU reported a fault",
     "error": "The server failed a valid request",
     "protocol": "The server broke the protocol",
+    "leak": "The server leaked one conversation into another",
+    "empty": "The server gave an empty reply",
+    "degenerate": "The server gave degenerate text",
+    "wrong_answer": "The server gave a wrong answer",
+    "divergence": "The server diverged from itself",
+    "acceptance_collapse": "The server's draft acceptance collapsed",
+    "cache_miss": "The server's prefix cache failed to hit",
+    "resource_leak": "The server leaked resources",
+    "slowdown": "The server slowed down",
 }
-
-
-class Fault(Struct, kw_only=True):
-    kind: str
-    signature: str
-    summary: str
-    seconds: float  # Since the run began.
-    placement: Placement
-    evidence: list[Entry]
-    excerpts: dict[str, str]  # The log's tail, and the stacks of a hung server.
 
 
 class MonitorState(Struct):
@@ -48,8 +46,9 @@ class Summary(Struct, kw_only=True):
     requests: int
     generated_tokens: int
     faults: list[Fault]
+    ignored: list[Fault] = []
     checks: list[Result]
-    correlations: list[dict[str, Any]] = []  # Need several faults, and a soak ends at its first.
+    correlations: list[dict[str, Any]] = []
     exposure: Exposure
     monitors: list[MonitorState]
     notes: list[Entry]
@@ -59,24 +58,19 @@ class Summary(Struct, kw_only=True):
 def summarise(record: Record) -> Summary:
     info, judge, tally = record.info, Judge(record.info), Tally()
     events: list[Event] = []
+    judged: list[Event] = []  # While a server was ready and we had not begun to stop it.
+    running = False
     for item in record.items():
         judge.feed(item)
         tally.feed(item)
         if isinstance(item, Event):
             events.append(item)
+            running = item.kind == "ready" or (running and item.kind != "stopping")
+            if running:
+                judged.append(item)
     checks, first = judge.results(), {event.kind: event for event in reversed(events)}
-    start = first["ready"].t if "ready" in first else float("inf")
-    end = first["stopping"].t if "stopping" in first else float("inf")
-    judged = evidence.with_twins_owned([event for event in events if start <= event.t <= end])
-
-    incidents = group(judge.findings, judged)
-    faults, used = [], set[int]()
-    for at, incident in enumerate(incidents, 1):
-        until = incidents[at].onset if at < len(incidents) else float("inf")
-        own = [e for e in evidence.events_of(incident, judged, until) if id(e) not in used]
-        used.update(map(id, own))
-        faults.append(_fault(incident, own, record))
-    spare = [e for e in judged if id(e) not in used] + [e for e in events if e.kind == "leftover"]
+    faults, ignored, spare = list_faults(judge.findings, evidence.with_twins_owned(judged), record)
+    spare += [event for event in events if event.kind == "leftover"]
     notes = evidence.notes(spare, info.origin)
     if "unusable" in first:  # Its further lines are the server's last words.
         seconds = round(first["unusable"].t - info.origin, 3)
@@ -84,12 +78,12 @@ def summarise(record: Record) -> Summary:
     for name, lines in record.damaged.items():
         words = f"{len(lines)} unreadable lines of {name} were skipped, from line {min(lines)}."
         notes.append(Entry(0, "harness", words))
-    if "ready" in first and "stopping" not in first:
+    if running:
         notes.append(Entry(0, "harness", "The record ends abruptly: the harness or its host died."))
 
-    doubt = None if faults else _doubt(record, tally, checks, first)
+    doubt = None if faults else _doubt(record, tally, checks, first, running)
     verdict = "fault" if faults else "inconclusive" if doubt else "clean"
-    exposure = tally.exposure(clean=verdict == "clean")
+    exposure = tally.exposure(clean=verdict == "clean" and not ignored)
     monitors = {
         str(e.data.get("name")): (bool(e.data.get("working")), e.text)
         for e in events
@@ -97,10 +91,11 @@ def summarise(record: Record) -> Summary:
     }
     return Summary(
         verdict=verdict,
-        sentence=_sentence(info.command, faults, exposure, doubt),
+        sentence=_sentence(info.command, faults, exposure, doubt, bool(ignored)),
         requests=exposure.requests,
         generated_tokens=exposure.generated_tokens,
         faults=faults,
+        ignored=ignored,
         checks=checks,
         exposure=exposure,
         monitors=[MonitorState(name, *state) for name, state in sorted(monitors.items())],
@@ -109,21 +104,8 @@ def summarise(record: Record) -> Summary:
     )
 
 
-def _fault(incident: Incident, events: list[Event], record: Record) -> Fault:
-    origin = record.info.origin
-    return Fault(
-        kind=incident.kind,
-        signature=f"{incident.kind}:{incident.cause.signature}",
-        summary=incident.cause.summary,
-        seconds=round(incident.onset - origin, 3),
-        placement=place(incident, record.requests(), record.info),
-        evidence=evidence.evidence(incident, events, origin),
-        excerpts={event.kind: event.text for event in events if event.kind in evidence.EXCERPTS},
-    )
-
-
 def _doubt(
-    record: Record, tally: Tally, checks: list[Result], first: dict[str, Event]
+    record: Record, tally: Tally, checks: list[Result], first: dict[str, Event], cut_off: bool
 ) -> str | None:
     """Why a run without a fault cannot be called clean, if it cannot."""
     if "unusable" in first:
@@ -135,7 +117,7 @@ def _doubt(
             return "the server never answered"
         watched = any(check.verdict is Verdict.PASS for check in checks)
         return None if watched else "no monitor could run"
-    if "stopping" not in first:
+    if cut_off:
         return "the record ends abruptly, as it would if the machine had gone down"
     exposure = tally.exposure(clean=False)
     if ends_in_silence(tally.silence_at_end, record.info):
@@ -149,17 +131,25 @@ def _doubt(
             f"{exposure.completed} completed requests and {exposure.generated_tokens:,} generated "
             f"tokens are too few to judge by ({MIN_REQUESTS} and {MIN_TOKENS} are the least)"
         )
+    required = record.info.options.get("require") or ()
+    for check in checks:
+        if check.verdict is Verdict.UNKNOWN and {check.name, check.name.partition("/")[0]} & {
+            *required
+        }:
+            return f"{check.name} is required and was not checked, as {check.reason}"
     return None
 
 
-def _sentence(command: str, faults: list[Fault], exposure: Exposure, doubt: str | None) -> str:
+def _sentence(
+    command: str, faults: list[Fault], exposure: Exposure, doubt: str | None, others: bool
+) -> str:
     if doubt:
         return f"Inconclusive: {doubt.rstrip('.')}."
     if not faults and command == "watch":
         return f"No fault was seen in {exposure.seconds:,.0f} s of watching."
     if not faults:
         return (
-            f"No fault in {exposure.generated_tokens:,} generated tokens and "
+            f"No {'other ' * others}fault in {exposure.generated_tokens:,} generated tokens and "
             f"{exposure.completed:,} completed requests, with contexts of up to "
             f"{exposure.longest_context:,} tokens."
         )
@@ -171,4 +161,5 @@ def _sentence(command: str, faults: list[Fault], exposure: Exposure, doubt: str 
         about = "about " * placement.position_estimated
         when += f", at context position {about}{placement.context_position:,}"
     more = f", the first of {len(faults)} faults" if len(faults) > 1 else ""
-    return f"{HAPPENED[fault.kind]} {when}{more}."
+    happened = HAPPENED.get(fault.kind, f"The check `{fault.kind}` failed")
+    return f"{happened} {when}{more}."

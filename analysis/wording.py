@@ -17,6 +17,8 @@ LABELS = {
     "block_size": "cache block",
     "max_context": "context limit",
     "max_sequences": "batch limit",
+    "cache_tokens": "KV cache, in tokens",
+    "prompt_cache_mib": "prompt cache, in MiB",
 }
 
 
@@ -41,6 +43,11 @@ def boundary(found: Boundary) -> str:
         else f"{abs(found.offset):,} {'past' if found.offset > 0 else 'short of'}"
     )
     return f"{side} {found.at:,} ({found.name})"
+
+
+def accuracy(exposure: Exposure) -> str | None:
+    right, scored = exposure.answers_right, exposure.answers_scored
+    return f"{right:,} of {scored:,} answers were right ({right / scored:.1%})." if scored else None
 
 
 def ruled_out(exposure: Exposure) -> str | None:

@@ -63,6 +63,7 @@ class Metrics:
         self._sink, self._get = sink, get
         self._last: dict[str, float] = {}
         self._stated: settings.Settings = {}
+        self._turn = asyncio.Lock()
         self._steady = 0
         self._one_process = True
 
@@ -82,10 +83,12 @@ class Metrics:
             await asyncio.sleep(1)
             await self.poll()
 
-    async def poll(self) -> None:
-        status, text = await self._get("/metrics")
-        if status == 200:
-            self.take(text)
+    async def poll(self) -> dict[str, float]:
+        async with (
+            self._turn
+        ):  # Or an older page could come after a newer, and look like a restart.
+            status, text = await self._get("/metrics")
+            return self._last if status == 200 and self.take(text) else {}
 
     def take(self, text: str) -> bool:
         values, stated = parse(text)

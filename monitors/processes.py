@@ -95,6 +95,7 @@ class Processes:
     def __init__(self, sink: Sink, tree: ProcessTree, port: int | None, launched: bool) -> None:
         self._sink, self._tree, self._port, self._launched = sink, tree, port, launched
         self._root: psutil.Process | None = None  # Only of a server that we did not start.
+        self._harness = psutil.Process()
 
     async def open(self) -> str:
         if self._port is None:
@@ -129,10 +130,18 @@ class Processes:
         if readings := list(self._readings()):
             memory, cpu, stopped = map(sum, zip(*readings, strict=True))
             values = {"memory_mib": round(memory, 1), "cpu_percent": cpu, "stopped": stopped}
-            self._sink(Sample("process", values | {"count": len(readings)}))
+            self._sink(Sample("process", values | {"count": len(readings)} | self._host(cpu)))
 
     def close(self) -> None:
         """Holds nothing."""
+
+    def _host(self, server_percent: float) -> dict[str, float]:
+        """The shares of the cores that are busy, and busy with neither the server nor us."""
+        cores = os.sched_getaffinity(0)
+        busy = [load for n, load in enumerate(psutil.cpu_percent(percpu=True)) if n in cores]
+        others = max(0, sum(busy) - server_percent - self._harness.cpu_percent())
+        whole = 100 * max(1, len(busy))
+        return {"host_busy": round(sum(busy) / whole, 2), "host_others": round(others / whole, 2)}
 
     def _adopt(self, root: psutil.Process | None) -> None:
         self._root = root

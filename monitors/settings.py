@@ -10,7 +10,7 @@ from typing import Any
 Settings = dict[str, Any]
 FLAGS = (
     "async_scheduling", "prefix_caching", "speculative_tokens", "cuda_graphs", "block_size",
-    "prefill_chunk", "max_context", "max_sequences",
+    "prefill_chunk", "max_context", "max_sequences", "cache_tokens",
 )  # fmt: skip
 IDENTITY = (
     "version", "model", "revision", "quantization", "dtype", "tensor_parallel", "pipeline_parallel",
@@ -44,6 +44,7 @@ _MEANINGS: tuple[tuple[str, Callable[[object], object], str], ...] = (
     ("prefill_chunk", _count, "max_num_batched_tokens chunked_prefill_size"),
     ("max_context", _count, "max_model_len max_seq_len context_length context_len"),
     ("max_sequences", _count, "max_num_seqs max_running_requests total_slots"),
+    ("cache_tokens", _count, "kv_cache_size_tokens max_total_num_tokens"),
     ("version", _name, "version build_info"),
     ("model", _name, "model model_path"),
     ("revision", _name, "revision"),
@@ -73,6 +74,8 @@ _PHRASES: tuple[tuple[str, re.Pattern[str], Callable[[str], object]], ...] = tup
         ("max_context", r"Using max model len (\d+)", int),
         ("max_context", r"\bn_ctx_(?:slot|seq|per_seq) *= (\d+)", int),
         ("max_context", r"new slot, n_ctx = (\d+)", int),
+        ("prompt_cache_mib", r"prompt cache is enabled, size limit: (\d+) MiB", int),
+        ("cache_tokens", r"KV cache size: ([\d,]+) tokens", lambda n: int(n.replace(",", ""))),
         ("max_sequences", r"\bn_slots = (\d+)", int),
         ("prefill_chunk", r"Chunked prefill is enabled with max_num_batched_tokens=(\d+)", int),
         ("prefill_chunk", r"llama_(?:context|new_context_with_model): n_batch *= (\d+)", int),
@@ -142,4 +145,7 @@ def from_document(document: object) -> Settings:
 
 
 def from_labels(labels: Mapping[str, str]) -> Settings:
-    return _translate([(key, _literal(value)) for key, value in labels.items()])
+    found = _translate([(key, _literal(value)) for key, value in labels.items()])
+    if (blocks := _count(_literal(labels.get("num_gpu_blocks", "")))) and "block_size" in found:
+        found.setdefault("cache_tokens", blocks * found["block_size"])
+    return found

@@ -8,7 +8,7 @@ from workloads.text import codewords, prompts
 from workloads.text.outputs import output
 from workloads.text.toolbox import BY_NAME, TOOLS, Tool
 from workloads.text.words import fill
-from workloads.types import Plan, Script
+from workloads.types import Plan, Script, Waves
 
 TURNS = 24  # About this many to the ceiling; more on a slow server.
 GROWTH = 1.3
@@ -17,6 +17,10 @@ REPLY_TOKENS = 256
 TURNS_AFTER_COMPACTION = 2
 LOW_CEILING = 8192
 RECALL_EVERY = 7
+
+
+def waves(plan: Plan) -> Waves:
+    yield scripts(plan)
 
 
 def scripts(plan: Plan) -> list[Script]:

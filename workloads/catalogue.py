@@ -1,16 +1,31 @@
-"""The workloads by name. A soak runs the chosen ones in turn, again and again."""
+"""The workloads by name, and the order in which they take turns."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from workloads import agent, grow
-from workloads.types import Plan, Script
+from workloads import agent, cancel, churn, grow, pressure, protocol, revisit, sweep
+from workloads.types import Plan, Waves
 
 
 @dataclass(frozen=True)
 class Workload:
-    scripts: Callable[[Plan], list[Script]]  # One pass; they run side by side.
-    weight: int  # Its part of a budget too small for a whole pass of each.
+    name: str
+    waves: Callable[[Plan], Waves]  # One pass.
+    weight: float = 3  # Its share of a round.
+    stressful: bool = False  # Not for a server that others use.
+    once: bool = False  # One pass in each boot.
 
 
-WORKLOADS = {"agent": Workload(agent.scripts, 3), "grow": Workload(grow.scripts, 1)}
+# Cheap probes come first. A workload with a cheap and a dear part is listed twice.
+MIX = (
+    Workload("revisit", revisit.waves),
+    Workload("churn", churn.waves),
+    Workload("cancel", cancel.waves, 1.5),
+    Workload("agent", agent.waves, 2),
+    Workload("protocol", protocol.waves, 2),
+    Workload("sweep", sweep.waves, 2),
+    Workload("pressure", pressure.waves, 1, stressful=True),
+    Workload("sweep", sweep.far_waves, 4),
+    Workload("grow", grow.waves, 1),
+)
+NAMES = sorted({workload.name for workload in MIX})

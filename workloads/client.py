@@ -9,12 +9,11 @@ from urllib.parse import urlsplit, urlunsplit
 import aiohttp
 import msgspec
 
-from workloads.dialects import DIALECTS
+from workloads.body import LENGTH_FIELDS
 from workloads.reading import ReplyReader, classify, error_message
-from workloads.types import Json, Outcome, Profile, Reply, Request
+from workloads.types import Json, Outcome, Reply
 
 MAX_REPLY_BYTES = 64 << 20
-LENGTH_FIELDS = ("max_tokens", "max_completion_tokens", "n_predict")
 MAX_PAGE_BYTES = 8 << 20
 DEAD, NO_ANSWER = 0, -1  # Statuses of `get`: refused or dropped, and timed out or unroutable.
 
@@ -28,30 +27,6 @@ def base_url(text: str) -> str:
     for suffix in ("/chat/completions", "/completions", "/models", "/v1"):
         path = path.removesuffix(suffix)
     return urlunsplit((parts.scheme, parts.netloc, path, "", ""))
-
-
-def build_body(request: Request, profile: Profile, extra: Json) -> tuple[str, Json]:
-    """The route and the body that say `request` to this server."""
-    body: Json = {"model": profile.model, profile.length_field: request.max_tokens}
-    messages = request.messages
-    if messages and messages[0]["role"] == "system" and not profile.system_role:
-        joined = f"{messages[0]['content']}\n\n{messages[1]['content']}"
-        messages = [{"role": "user", "content": joined}, *messages[2:]]
-    if request.prompt is not None:
-        body["prompt"] = request.prompt
-    elif profile.chat:
-        body["messages"] = messages
-    else:
-        turns = (f"{message['role']}: {message['content']}\n\n" for message in messages)
-        body["prompt"] = "".join(turns) + "assistant:"
-    if request.tools:
-        body["tools"] = request.tools
-    if request.stream:
-        body |= {"stream": True, "stream_options": {"include_usage": True}}
-        body |= DIALECTS[profile.dialect].running_counts
-    body |= request.params
-    body = {key: value for key, value in body.items() if key not in profile.refused_fields}
-    return "/v1/completions" if "prompt" in body else "/v1/chat/completions", body | extra
 
 
 async def _read_up_to(response: aiohttp.ClientResponse, limit: int) -> bytes:
@@ -104,8 +79,9 @@ class Client:
         except (ValueError, RecursionError):
             return None
 
-    async def send(self, route: str, body: Json, reply: Reply) -> None:
-        """Fills `reply` as the answer comes. If we are cancelled, it keeps what it has."""
+    async def send(self, route: str, body: Json, reply: Reply, chunks: int | None = None) -> None:
+        """Fills `reply` as the answer comes, and hangs up after `chunks` chunks of output. If we
+        are cancelled, the reply keeps what it has."""
         started = time.monotonic()
         try:
             async with self._session.post(
@@ -120,7 +96,7 @@ class Client:
                     limit = max(
                         n if isinstance(n := body.get(k), int) else 0 for k in LENGTH_FIELDS
                     )
-                    await self._read_reply(response, reply, started, limit)
+                    await self._read_reply(response, reply, started, limit, chunks)
                 else:
                     await self._read_refusal(response, reply)
         except (aiohttp.ClientError, OSError) as error:
@@ -129,11 +105,23 @@ class Client:
                 reply.error = _describe(error)
 
     async def _read_reply(
-        self, response: aiohttp.ClientResponse, reply: Reply, started: float, limit: int
+        self,
+        response: aiohttp.ClientResponse,
+        reply: Reply,
+        started: float,
+        limit: int,
+        chunks: int | None,
     ) -> None:
         reader, size = ReplyReader(reply), 0
         while not reply.done_marker and (data := await response.content.readany()):
             reader.feed(data, int((time.monotonic() - started) * 1000))
+            if (
+                chunks
+                and len(reply.chunk_ms) >= chunks
+                and not (reply.finish_reason or reply.error)
+            ):
+                response.close()
+                return
             if (size := size + len(data)) > MAX_REPLY_BYTES:
                 reply.malformed = f"a reply without end: more than {MAX_REPLY_BYTES >> 20} MiB"
                 break

@@ -59,6 +59,8 @@ class Conversation:
             max_tokens=max_tokens,
             params={"seed": self.rng(f"seed {self._turn}").getrandbits(31), **params},
             tag=tag,
+            code_word=self.code_word,
+            expect=self.code_word if tag == "recall" else "",
             prompt_estimate=self.tokens,
         )
         if reply.outcome is Outcome.TOO_LONG:

@@ -17,6 +17,12 @@ class Dialect:
     running_counts: Json = field(default_factory=dict)
     # It ends a reply that repeats one token with neither a finish reason nor `[DONE]`.
     cuts_off_repeats: bool = False
+    # It cuts a prompt that is too long, and does not refuse it.
+    cuts_prompts: bool = False
+    # The fields that may bypass its prefix cache. The preflight tries them in turn.
+    cold_switches: tuple[str, ...] = ()
+    # Host memory that it fills with cached prompts by default, and so no leak.
+    prompt_cache_mib: int = 0
 
 
 _CONTINUOUS_USAGE = {"stream_options": {"include_usage": True, "continuous_usage_stats": True}}
@@ -28,18 +34,30 @@ DIALECTS = {
             lambda tokens: {"min_tokens": tokens},
             ("/version", "/server_info?config_format=json"),
             _CONTINUOUS_USAGE,
+            cold_switches=("cache_salt",),
         ),
         Dialect(
             "sglang",
             lambda tokens: {"min_tokens": tokens},
             ("/get_server_info",),
             _CONTINUOUS_USAGE,
+            cold_switches=("cache_salt",),
         ),
         Dialect(
-            "llamacpp", lambda _: {"ignore_eos": True}, ("/props",), {"timings_per_token": True}
+            "llamacpp",
+            lambda _: {"ignore_eos": True},
+            ("/props",),
+            {"timings_per_token": True},
+            cold_switches=("cache_prompt",),
+            prompt_cache_mib=8192,
         ),
-        Dialect("ollama", info_routes=("/api/version", "/api/ps"), cuts_off_repeats=True),
-        Dialect("openai"),
+        Dialect(
+            "ollama",
+            info_routes=("/api/version", "/api/ps"),
+            cuts_off_repeats=True,
+            cuts_prompts=True,
+        ),
+        Dialect("openai", cold_switches=("cache_salt", "cache_prompt")),
     )
 }
 

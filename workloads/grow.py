@@ -4,11 +4,15 @@ from workloads.conversation import Conversation
 from workloads.dialects import DIALECTS
 from workloads.text import prompts
 from workloads.text.words import fill
-from workloads.types import Plan, Script
+from workloads.types import Plan, Script, Waves
 
 REPLY_TOKENS = 1000
 TURNS = 16  # The server that this shape is known to kill fell at 6,400 to 12,900 tokens.
 SUMMARY_TOKENS = 128
+
+
+def waves(plan: Plan) -> Waves:
+    yield scripts(plan)
 
 
 def scripts(plan: Plan) -> list[Script]:

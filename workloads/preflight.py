@@ -5,15 +5,17 @@ import re
 from collections.abc import Generator
 from random import Random
 
+from msgspec.structs import replace
+
+from workloads import probes
 from workloads.client import Client
 from workloads.conversation import MESSAGE_TOKENS
 from workloads.dialects import DIALECTS, recognise
 from workloads.text.prose import filler
 from workloads.text.toolbox import TOOLS
-from workloads.types import Json, Outcome, Profile, Reply, Request, Script
+from workloads.types import PROBE, Json, Outcome, Profile, Reply, Request, Script
 
-PROBE = "probe"  # Tags a request for a feature that the server is free to lack.
-CANARY = "canary"  # Tags the request that asks, after a fault, whether the server still serves.
+STILL_THERE = "still_there"  # Tags the request that asks, after a fault, whether the server serves.
 QUESTION = "Explain in a few sentences how billing handles each invoice."
 OPTIONAL_FIELDS = ("stream_options", "timings_per_token", "seed", "temperature")
 LIMIT_FIELDS = ("max_model_len", "context_length", "context_window", "max_context_length")
@@ -21,10 +23,16 @@ STATED_LIMIT = re.compile(
     r"(?:context (?:length|size|window)|max_model_len)\D{0,24}(\d{3,8})", re.I
 )
 QUICK_SECONDS = 0.5
+ALTERNATIVES = (10, 5, 1)  # The `top_logprobs` to try.
+NO_REASONING: tuple[Json, ...] = (
+    {"chat_template_kwargs": {"enable_thinking": False}},
+    {"reasoning_effort": "none"},
+)
+LONGEST_REASONING = 512
 
 
-async def identify(client: Client, served_model: str | None) -> tuple[Profile, list[str]]:
-    """A first profile from the server's pages alone, and the names of its models."""
+async def identify(client: Client, served_model: str | None) -> Profile:
+    """A first profile, from the server's pages alone."""
     listing = await client.get_json("/v1/models")
     entries = listing.get("data") if isinstance(listing, dict) else listing
     models = [m for m in entries if isinstance(m, dict)] if isinstance(entries, list) else []
@@ -35,7 +43,7 @@ async def identify(client: Client, served_model: str | None) -> tuple[Profile, l
     limits = [model[key] for key in LIMIT_FIELDS if isinstance(model.get(key), int)]
     dialect = recognise(model.get("owned_by"), front_page, metrics)
     limit = next((limit for limit in limits if limit > 0), None)
-    return Profile(dialect=dialect.name, model=name, context_limit=limit), names
+    return Profile(dialect=dialect.name, model=name, models=names, context_limit=limit)
 
 
 def stated_limit(refusal: str) -> int | None:
@@ -53,8 +61,13 @@ def _ask(profile: Profile, text: str, tag: str, max_tokens: int = 8, **params: o
     )
 
 
-def canary(profile: Profile) -> Generator[Request, Reply, Reply]:
-    return (yield _ask(profile, QUESTION, CANARY))
+def still_there(profile: Profile) -> Generator[Request, Reply, Reply]:
+    return (yield _ask(profile, QUESTION, STILL_THERE))
+
+
+def _reasons(reply: Reply) -> bool:
+    hidden = reply.finish_reason == "length" and not reply.said
+    return reply.reasoned or hidden or reply.text.lstrip().startswith("<think>")
 
 
 def greet(profile: Profile) -> Generator[Request, Reply, Reply]:
@@ -76,7 +89,7 @@ def greet(profile: Profile) -> Generator[Request, Reply, Reply]:
         else:
             profile.refused_fields.append(choice)
         reply = yield _ask(profile, QUESTION, "greeting", 32)
-    profile.reasons_first = bool(reply.reasoning) or reply.text.lstrip().startswith("<think>")
+    profile.reasons_first = _reasons(reply)
     return first if reply.outcome is Outcome.REFUSED else reply
 
 
@@ -86,14 +99,55 @@ def measure(profile: Profile, greeting: Reply, seed: int, largest: int) -> Scrip
     with_system = _ask(profile, QUESTION, PROBE, 1)
     with_system.messages.insert(0, {"role": "system", "content": "Be brief."})
     profile.system_role = (yield with_system).outcome is Outcome.COMPLETED
+    if profile.reasons_first:
+        yield from _measure_reasoning(profile)
+    yield from _try_raw(profile)
+    profile.logprobs = profile.raw_logprobs
     if profile.chat:
-        reply = yield _ask(profile, QUESTION, PROBE, 2, logprobs=True, top_logprobs=2)
-        profile.logprobs = bool(reply.logprobs)
+        profile.logprobs = yield from _alternatives(probes.chat(profile, QUESTION, PROBE, 2))
         profile.tools = yield from _takes_tools(profile, greeting)
     if fields := DIALECTS[profile.dialect].full_length(1):
         reply = yield _ask(profile, QUESTION, PROBE, 1, **fields)
         if reply.outcome is Outcome.REFUSED:
             profile.refused_fields += fields
+
+
+def _measure_reasoning(profile: Profile) -> Script:
+    """Probes want the answer: switch the reasoning off for them, or else leave room for it."""
+    for fields in NO_REASONING:
+        reply = yield _ask(profile, QUESTION, PROBE, 8, **fields)
+        if reply.outcome is Outcome.COMPLETED and reply.text and not _reasons(reply):
+            profile.no_reasoning = fields
+            return
+    reply = yield probes.recall(profile, Random(0), PROBE, 0, LONGEST_REASONING)
+    if probes.answer_of(reply):  # Otherwise no budget that we can afford would reach an answer.
+        profile.reasoning_tokens = min(LONGEST_REASONING, reply.generated * 3 // 2)
+
+
+def _alternatives(request: Request) -> Generator[Request, Reply, int]:
+    for count in ALTERNATIVES:
+        reply = yield replace(request, logprobs=count)
+        if reply.outcome is Outcome.COMPLETED:
+            return count if any(value is not None for value in reply.logprobs) else 0
+    return 0
+
+
+def _try_raw(profile: Profile) -> Script:
+    """Whether it has raw completions, and how exactly one of them can be continued."""
+    request = probes.raw(profile, "The billing service accepts each", PROBE, 2)
+    profile.raw = (yield request).outcome is Outcome.COMPLETED
+    if not profile.raw:
+        return
+    profile.raw_logprobs = yield from _alternatives(request)
+    for way in ("ids", "mixed"):
+        profile.continues = way
+        request = probes.raw(profile, "The billing service accepts each", PROBE, 2)
+        reply = yield request
+        if longer := probes.continued(profile, request, reply, 1, 1):
+            again = yield longer
+            if again.outcome is Outcome.COMPLETED and probes.continues(reply, again, 1):
+                return
+    profile.continues = "text"
 
 
 def _time(profile: Profile, rng: Random, greeting: Reply, largest: int) -> Script:

@@ -3,10 +3,13 @@
 import json
 import math
 import re
+from collections.abc import Iterable
+from itertools import islice, zip_longest
 from typing import Any
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import astuple
 
 from workloads.sse import EventSplitter
 from workloads.types import Json, Outcome, Reply, ToolCall
@@ -43,13 +46,21 @@ class _Delta(Struct):
     tool_calls: list[_Call] | None = None
 
 
-class _Logprob(Struct):
+class _Candidate(Struct):
+    token: str | int | None = None
     logprob: float | None = None
+
+
+class _Logprob(_Candidate):
+    id: int | None = None
+    top_logprobs: list[_Candidate] | dict[str, float | None] | None = None
 
 
 class _Logprobs(Struct):
     content: list[_Logprob] | None = None
+    tokens: list[str | int | None] | None = None
     token_logprobs: list[float | None] | None = None
+    top_logprobs: list[list[_Candidate] | dict[str, float | None] | None] | None = None
 
 
 class _Choice(Struct):
@@ -60,6 +71,7 @@ class _Choice(Struct):
     finish_reason: str | None = None
     logprobs: _Logprobs | list[Any] | None = None
     token_ids: list[int] | None = None
+    prompt_token_ids: list[int] | None = None
 
 
 class _Details(Struct):
@@ -89,6 +101,10 @@ class _Chunk(Struct):
 
 
 _decode = msgspec.json.Decoder(_Chunk, strict=False).decode
+
+
+def _finite(value: float | None) -> float | None:
+    return round(value, 5) if value is not None and math.isfinite(value) else None
 
 
 def error_message(body: bytes) -> str:
@@ -213,13 +229,31 @@ class ReplyReader:
             reply.reasoning += reasoning
         if choice.token_ids:
             reply.token_ids += choice.token_ids
-        if isinstance(logprobs := choice.logprobs, _Logprobs):
-            values = logprobs.token_logprobs or [entry.logprob for entry in logprobs.content or ()]
-            reply.logprobs += [v if v is not None and math.isfinite(v) else None for v in values]
+        if choice.prompt_token_ids:
+            reply.prompt_ids = choice.prompt_token_ids
+        if isinstance(choice.logprobs, _Logprobs):
+            self._take_logprobs(choice.logprobs, with_ids=not choice.token_ids)
         if text and reply.finish_reason in ("stop", "length"):
             self._malformed("text after the finish reason", data)
         reply.finish_reason = choice.finish_reason or reply.finish_reason
         return bool(moved or text or reasoning)
+
+    def _take_logprobs(self, logprobs: _Logprobs, with_ids: bool) -> None:
+        """In either form: chat's list of entries, or the completions' parallel lists."""
+        reply, entries = self.reply, logprobs.content or ()
+        rows: Iterable[Any] = [(e.token, e.logprob, e.top_logprobs) for e in entries]
+        if logprobs.token_logprobs:
+            lists = (logprobs.tokens or (), logprobs.token_logprobs, logprobs.top_logprobs or ())
+            rows = islice(zip_longest(*lists), len(logprobs.token_logprobs))
+        for token, value, top in rows:
+            pairs = top.items() if isinstance(top, dict) else map(astuple, top or ())
+            reply.tokens.append(str(token or ""))
+            reply.logprobs.append(_finite(value))
+            # Backwards, so that of two tokens with one spelling the likelier stays.
+            finite = [(str(t or ""), _finite(v)) for t, v in pairs][::-1]
+            reply.top.append({t: v for t, v in finite if v is not None})
+        if with_ids:
+            reply.token_ids += [entry.id for entry in entries if entry.id is not None]
 
     def _take_call(self, part: _Call) -> bool:
         index = part.index if part.index is not None else max(self._calls, default=0)

@@ -1,6 +1,6 @@
 """What a workload plans, what comes back, and what is known about the server."""
 
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 from enum import StrEnum
 from typing import Any
 
@@ -9,17 +9,36 @@ from msgspec import Struct
 Json = dict[str, Any]
 
 
+# The tags that mean something to the checks. Any other only names a request's part in its workload.
+PROBE = "probe"  # Tries a feature that the server is free to lack.
+OVERLONG = "overlong"  # At or past the context limit, so the server may refuse it or cut it.
+CANARY = "canary"  # Sent alone, at boot and ever after, to be held against its first run.
+
+
 class Request(Struct, kw_only=True, omit_defaults=True):
     """A chat request, or with `prompt` a raw completion."""
 
-    max_tokens: int
+    max_tokens: int  # 0 leaves it to the server.
     messages: list[Json] = []
-    prompt: str | list[int] | None = None
+    prompt: str | list[Any] | None = None  # A list holds token ids, texts or both.
     tools: list[Json] = []
     params: Json = {}  # Further fields of the body, such as temperature and seed.
     stream: bool = True
     tag: str = ""  # The request's part in its workload, such as "compaction".
     prompt_estimate: int = 0  # In tokens; stands in until the server gives its own count.
+    logprobs: int = 0  # Ask for this many alternatives at each position.
+    cold: bool = False  # Bypass the prefix cache, where the server has a way.
+    verbatim: bool = False  # From a trace: `params` is the rest of the body, and nothing is added.
+    code_word: str = ""  # The one planted in this conversation.
+    expect: str = ""  # The right answer, where there is one.
+    wait: float = 0  # Seconds to pause before sending.
+    not_before: float = 0  # Seconds from the start of its wave.
+    hang_up_ms: int | None = None  # Disconnect this long after sending,
+    hang_up_chunks: int | None = None  # or once this many chunks of output have come.
+
+    @property
+    def greedy(self) -> bool:
+        return bool(self.params.get("temperature") == 0)
 
 
 class Outcome(StrEnum):
@@ -59,13 +78,23 @@ class Reply(Struct, kw_only=True, omit_defaults=True):
     cached_tokens: int | None = None
     reasoning_tokens: int | None = None
     token_ids: list[int] = []
+    prompt_ids: list[int] = []
+    # By position: the token, its logprob (None if not finite), and the likeliest tokens with theirs.
+    tokens: list[str] = []
     logprobs: list[float | None] = []
+    top: list[dict[str, float]] = []
     chunk_ms: list[int] = []  # When each chunk with output came, from the request's start.
 
     @property
     def generated(self) -> int:
         """The server's count, else one token a chunk, which is a lower bound."""
         return self.completion_tokens or max(len(self.token_ids), len(self.chunk_ms))
+
+    @property
+    def said(self) -> str:
+        """All output: reasoning, text and tool calls."""
+        calls = "".join(f"{call.name}{call.arguments}" for call in self.tool_calls)
+        return f"{self.reasoning}{self.text}{calls}"
 
     @property
     def reasoned(self) -> bool:
@@ -78,11 +107,25 @@ class Profile(Struct, kw_only=True):
 
     dialect: str = "openai"
     model: str = ""
+    models: list[str] = []  # All that it lists.
     chat: bool = True  # False where only raw completions work, as without a chat template.
     context_limit: int | None = None
     tools: bool = False
-    logprobs: bool = False
+    logprobs: int = 0  # The alternatives that it gives in chat,
+    raw_logprobs: int = 0  # and in raw completions.
+    raw: bool = False  # It has raw completions.
+    # How a reply is continued exactly: "ids" (all token ids), "mixed" (text, then ids) or "text".
+    continues: str = "text"
     reasons_first: bool = False
+    reasoning_tokens: int = 0  # To allow for, before the answer to an easy question.
+    no_reasoning: Json = {}  # The fields that switch it off.
+    cold_switch: str | None = None  # The field that bypasses the prefix cache.
+    hits_from: str | None = None  # What proves a cache hit: "usage" or "metrics".
+    cache_block: int | None = None  # Hits are multiples of it. None where there was no hit.
+    cache_tokens: int | None = None  # What the KV cache holds.
+    prompt_cache_mib: int = 0  # Host memory that it may fill with cached prompts.
+    batch_limit: int | None = None
+    prefill_chunk: int | None = None
     streams: bool = False  # Tokens come as they are made, and not all at the end.
     system_role: bool = True
     length_field: str = "max_tokens"
@@ -101,7 +144,22 @@ class Plan(Struct, kw_only=True, frozen=True):
     context: int  # Prompt plus reply stay within this many tokens.
     turn_tokens: int = 32768  # The most that one turn may add; less for a slow server.
     max_tokens: int | None = None  # The user's bound on a reply.
+    asked_concurrency: int | None = None  # The user's, which is also the size of a burst.
+    gentle: bool = False  # Others use the server: no pressure, bursts or limit probes.
+    age: float = 0  # Seconds since the soak began, for what only a long one has time for.
+
+    @property
+    def slow(self) -> bool:
+        return self.turn_tokens <= 1500
+
+    def at_once(self, wanted: int) -> int:
+        """As many of `wanted` as the user, or gentle traffic, allows."""
+        bound = self.concurrency if self.gentle else self.asked_concurrency
+        return min(wanted, bound or wanted)
 
 
 Script = Generator[Request, Reply, None]
 """One client's side of a conversation: it yields requests and is sent their replies."""
+
+Waves = Iterator[list[Script]]
+"""One pass of a workload. The scripts of a wave run side by side, and the waves in turn."""

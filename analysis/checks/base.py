@@ -1,15 +1,20 @@
 """What a check is given and what it returns."""
 
 import re
-from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
 
 from msgspec import Struct
 
+from analysis.aftermath import Aftermath, Shows, follow_up
+from analysis.exchanges import Exchange
+from analysis.inquiry import Docket, Urgency
 from analysis.record import Item, RunInfo
+from workloads.types import Profile
 
 _VARYING = re.compile(r"0x[0-9a-fA-F_]+|\b(?=[a-f-]*\d)[0-9a-f-]{8,}\b|\d+(?:\.\d+)?")
+CROWDED = "other people's traffic was on the server"
+EXCERPT = 160
 
 
 class Verdict(StrEnum):
@@ -18,10 +23,11 @@ class Verdict(StrEnum):
     FAIL = "fail"
 
 
-class Result(Struct):
+class Result(Struct, omit_defaults=True):
     name: str
     verdict: Verdict
     reason: str
+    figures: dict[str, float] = {}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,6 +41,10 @@ class Finding:
     weight: int = 0  # Among findings of one kind, the heaviest names the fault.
     since: float | None = None  # When it began, if that was earlier.
     request: int | None = None
+    happened: float | None = (
+        None  # When that request ended, which controls may have taken long to show.
+    )
+    aftermath: Aftermath = field(default_factory=Aftermath)
 
     @property
     def onset(self) -> float:
@@ -46,25 +56,67 @@ def generalise(text: str) -> str:
     return " ".join(_VARYING.sub("N", text).split())[:160]
 
 
-class Check(ABC):
-    name: str
+def quoted(text: str, start: int = 0) -> str:
+    part = " ".join(text[start : start + EXCERPT].split())
+    return f"“{'…' * (start > 0)}{part}{'…' * (len(text) > start + EXCERPT)}”"
+
+
+class Check:
+    """Override `review` to see each exchange, or `feed` to see every line of the record."""
+
+    name: str  # Up to a slash, it is also the kind of fault that the check reports.
 
     def __init__(self, info: RunInfo) -> None:
         self.info = info
+        self.profile = Profile()  # The judge keeps both up to date.
+        self.now = 0.0
         self.findings: list[Finding] = []
+        self.docket = Docket()
+        self._followed: set[str] = set()
+        self.boot()
 
-    @abstractmethod
-    def feed(self, item: Item) -> None: ...
+    def feed(self, item: Item) -> None:
+        """A line of the record."""
 
-    def finish(self) -> None:  # noqa: B027
+    def review(self, exchange: Exchange) -> None:
+        """A request has ended, however it did."""
+
+    def boot(self) -> None:
+        """Set up what holds for one boot of the server only."""
+
+    def finish(self) -> None:
         """The record has ended: settle whatever was waiting for more."""
 
-    @abstractmethod
     def otherwise(self) -> tuple[Verdict, str]:
         """The result when there is no finding. No evidence is not a pass."""
+        return Verdict.UNKNOWN, "the check does not say what it looked at"
 
-    def result(self) -> Result:
+    def report(
+        self,
+        subject: Exchange,
+        summary: str,
+        signature: str,
+        shows: Shows | None = None,
+        aftermath: Aftermath | None = None,
+    ) -> None:
+        """A fault in `subject`. Given `shows`, the first with its signature is followed up."""
+        finding = Finding(
+            kind=self.name.partition("/")[0],
+            t=self.now,
+            summary=summary,
+            signature=signature,
+            request=subject.id,
+            happened=subject.ended,
+            aftermath=aftermath or Aftermath(),
+        )
+        self.findings.append(finding)
+        if shows and signature not in self._followed:
+            self._followed.add(signature)
+            steps = follow_up(subject, shows, self.profile, finding.aftermath)
+            self.docket.open(f"{self.name}: aftermath", subject, steps, Urgency.AFTERMATH)
+
+    def results(self) -> list[Result]:
         if self.findings:
             heaviest = max(self.findings, key=lambda finding: finding.weight)
-            return Result(self.name, Verdict.FAIL, heaviest.summary)
-        return Result(self.name, *self.otherwise())
+            return [Result(self.name, Verdict.FAIL, heaviest.summary)]
+        return [Result(self.name, *self.otherwise())]

@@ -31,6 +31,8 @@ class Crash(Check):
     def __init__(self, info: RunInfo) -> None:
         super().__init__(info)
         self._watched = False
+
+    def boot(self) -> None:
         self._restart_known_until = 0.0
         self._cause: Event | None = None  # An error in the log that may or may not prove fatal.
 

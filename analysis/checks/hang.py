@@ -1,12 +1,11 @@
 """`hang`: no token moves, whatever `/health` says. Prefill and queueing are silent too, so the
 deadline grows with the work that the server has been given."""
 
-import msgspec
-
 from analysis.checks.base import Check, Finding, Verdict
+from analysis.prefill_cost import PrefillCost
 from analysis.record import Ended, Item, RunInfo, Started
-from monitors.types import Event, Sample
-from workloads.types import Outcome, Profile
+from monitors.types import Sample
+from workloads.types import Outcome
 
 BASE_SECONDS = 30.0
 FIRST_REPLY_SECONDS = 300.0  # Some servers load the model at the first request.
@@ -14,9 +13,7 @@ WATCH_SECONDS = 300.0  # With others' prompts unseen, a long prefill must not co
 STOPPED_SECONDS = 10.0
 BEHIND_OTHERS = 10  # Deadlines that our requests may wait while other clients' tokens move.
 SLOWEST_PREFILL, SLOWEST_DECODE = 20.0, 5.0  # Tokens a second, until measured.
-ATTENTION_TOKENS = 16384  # The prompt length at which a token is taken to cost double.
-TELLING_TOKENS = 4096  # A shorter prefill says little about a long one.
-MAX_CONVERSATIONS = 20_000
+UNLOADED_SECONDS = 240  # Idle for this long, a server may have unloaded its model.
 COUNTERS = ("generated_tokens", "prompt_tokens", "steps")
 
 
@@ -25,43 +22,17 @@ def ends_in_silence(seconds: float, info: RunInfo) -> bool:
     return bool(seconds > (info.options.get("hang_after") or BASE_SECONDS) / 2)
 
 
-class PrefillCost:
-    """What a prompt token costs at a given length: a cautious guess, until replies show better."""
-
-    def __init__(self) -> None:
-        self._ease = 1.0  # The best cost seen, as a share of the guess. Queueing only adds.
-        self._added: dict[int, int] = {}  # By request: the tokens that its parent did not have.
-        self._sizes: dict[int, int] = {}  # By conversation.
-
-    def seconds_a_token(self, length: float, rate: float) -> float:
-        return max(1, self._ease * (1 + length / ATTENTION_TOKENS)) / rate
-
-    def feed(self, item: Started | Ended, rate: float | None) -> None:
-        if isinstance(item, Started):
-            size = item.request.prompt_estimate
-            self._added[item.id] = size - self._sizes.pop(item.conversation, size)
-            self._sizes[item.conversation] = size
-            if len(self._sizes) > MAX_CONVERSATIONS:
-                del self._sizes[next(iter(self._sizes))]
-            return
-        reply, added = item.reply, self._added.pop(item.id, 0)
-        if not (rate and reply.prompt_tokens and reply.chunk_ms):
-            return
-        if reply.cached_tokens is not None:
-            added = reply.prompt_tokens - reply.cached_tokens
-        if added >= TELLING_TOKENS:
-            guess = added * (1 + reply.prompt_tokens / ATTENTION_TOKENS) / rate
-            self._ease = min(self._ease, reply.chunk_ms[0] / 1000 / guess)
-
-
 class Hang(Check):
     name = "hang"
 
     def __init__(self, info: RunInfo) -> None:
         super().__init__(info)
         self._base: float | None = info.options.get("hang_after")
-        self._profile = Profile()
-        self._answered = self._hung = self._watched = False
+        self._watched = False
+
+    def boot(self) -> None:
+        self._answered = self._hung = False
+        self._last_request = self.now
         self._busy = self._stopped = False
         self._counters: list[float | None] = []
         self._counters_moved = self._scraped = 0.0
@@ -71,10 +42,12 @@ class Hang(Check):
 
     def feed(self, item: Item) -> None:
         if isinstance(item, Started | Ended):
-            self._prefill.feed(item, self._profile.prefill_rate)
-            self._answered |= isinstance(item, Ended) and item.reply.outcome is Outcome.COMPLETED
-        elif isinstance(item, Event) and item.kind == "profile":
-            self._profile = msgspec.convert(item.data, Profile)
+            self._prefill.feed(item, self.profile.prefill_rate)
+            if isinstance(item, Ended):
+                self._answered |= item.reply.outcome is Outcome.COMPLETED
+            elif item.t > self._last_request + UNLOADED_SECONDS and not self._last:
+                self._answered = False
+            self._last_request = item.t
         elif isinstance(item, Sample) and item.source == "process":
             self._busy = item.values.get("cpu_percent", 0) > 50
             self._stopped = item.values.get("stopped", 0) > 0
@@ -93,15 +66,15 @@ class Hang(Check):
         # A server that burns CPU may be compiling a kernel; one that recovered before may again.
         base = self._base or max(BASE_SECONDS * (1 + self._busy), 2 * self._longest)
         longest, total = load.get("prefill_longest", 0), load.get("prefill_total", 0)
-        cost = self._prefill.seconds_a_token(longest, self._profile.prefill_rate or SLOWEST_PREFILL)
+        cost = self._prefill.seconds_a_token(longest, self.profile.prefill_rate or SLOWEST_PREFILL)
         prefill = max(3 * longest, 1.25 * total) * cost
-        held = 2 * load.get("held_tokens", 0) / (self._profile.decode_rate or SLOWEST_DECODE)
+        held = 2 * load.get("held_tokens", 0) / (self.profile.decode_rate or SLOWEST_DECODE)
         return base + prefill + held
 
     def _feed_traffic(self, sample: Sample) -> None:
         silence = sample.values.get("silence", 0)
         self._watched |= sample.values.get("generated", 0) > 0
-        if silence < self._last and self._answered and self._profile.prefill_rate:
+        if silence < self._last and self._answered and self.profile.prefill_rate:
             self._longest = max(self._longest, self._last)
         self._last, deadline = silence, self.deadline(sample.values)
         everyone = min(silence, sample.t - self._counters_moved)

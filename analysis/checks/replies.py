@@ -1,15 +1,13 @@
 """`error` and `protocol`: a valid request failed, or its reply broke the rules of the API."""
 
 import re
-from abc import abstractmethod
 
-from analysis.checks.base import Check, Finding, Verdict, generalise
-from analysis.record import Ended, Item, RunInfo, Started
-from monitors.types import Event
-from workloads.client import LENGTH_FIELDS
+from analysis.checks.base import Check, Verdict, generalise
+from analysis.exchanges import Exchange
+from analysis.record import RunInfo
+from workloads.body import LENGTH_FIELDS
 from workloads.dialects import DIALECTS
-from workloads.preflight import PROBE
-from workloads.types import Outcome, Reply, Request
+from workloads.types import OVERLONG, PROBE, Outcome, Reply, Request
 
 ABORTS = ("abort", "error", "aborted", "cancelled")
 OVERRUN = 8  # Tokens past `max_tokens` that a last draft or an unfinished character explains.
@@ -28,31 +26,21 @@ class ReplyCheck(Check):
 
     def __init__(self, info: RunInfo) -> None:
         super().__init__(info)
-        self._open: dict[int, Request] = {}
         self.judged = 0
 
-    @abstractmethod
     def judge(self, request: Request, reply: Reply) -> tuple[str, str] | None:
         """What is wrong, in words and as a signature."""
+        raise NotImplementedError
 
-    def feed(self, item: Item) -> None:
-        if isinstance(item, Started):
-            self._open[item.id] = item.request
-        elif isinstance(item, Ended) and (request := self._open.pop(item.id, None)):
-            if request.tag == PROBE and not item.reply.chunk_ms:
-                return  # However it says so, a server may lack a feature.
-            self.judged += item.reply.outcome is Outcome.COMPLETED
-            if wrong := self.judge(request, item.reply):
-                summary, signature = wrong
-                self.findings.append(
-                    Finding(
-                        kind=self.name,
-                        t=item.t,
-                        summary=summary,
-                        signature=signature,
-                        request=item.id,
-                    )
-                )
+    def review(self, exchange: Exchange) -> None:
+        request, reply = exchange.request, exchange.reply
+        if request.tag in (PROBE, OVERLONG) and not reply.chunk_ms:
+            return  # However it says so, a server may lack a feature or refuse what does not fit.
+        self.judged += exchange.completed
+        if wrong := self.judge(request, reply):
+            self.report(
+                exchange, *wrong, lambda other: bool(self.judge(other.request, other.reply))
+            )
 
     def otherwise(self) -> tuple[Verdict, str]:
         if not self.judged:
@@ -83,15 +71,9 @@ class Protocol(ReplyCheck):
 
     def __init__(self, info: RunInfo) -> None:
         super().__init__(info)
-        self._dialect = DIALECTS["openai"]
         self._with_reason = self._with_done = 0
         extra = info.options.get("extra_body") or {}
         self._own_limit = not {*LENGTH_FIELDS, "n"} & set(extra)
-
-    def feed(self, item: Item) -> None:
-        if isinstance(item, Event) and item.kind == "profile":
-            self._dialect = DIALECTS.get(item.data.get("dialect", ""), self._dialect)
-        super().feed(item)
 
     def judge(self, request: Request, reply: Reply) -> tuple[str, str] | None:
         if reply.malformed and reply.outcome is not Outcome.ERROR:
@@ -101,20 +83,24 @@ class Protocol(ReplyCheck):
         if reply.outcome is Outcome.BROKEN and reply.status == 200:
             return f"A stream broke off after {reply.generated} tokens: {reply.error}", "stream cut"
         tokens, allowed = reply.completion_tokens or 0, request.max_tokens
-        if self._own_limit and not reply.reasoned and tokens > allowed + OVERRUN:
+        # A trace may ask for several replies, or name its limit in a way that the server ignores.
+        bound = self._own_limit and allowed and not request.verbatim and not reply.reasoned
+        if bound and tokens > allowed + OVERRUN:
             return f"A reply had {tokens} tokens; {allowed} were allowed.", "past max_tokens"
         if reply.outcome is not Outcome.COMPLETED or reply.finish_reason in ABORTS:
             return None
-        return self._judge_ending(reply)
+        return self._judge_ending(request, reply)
 
-    def _judge_ending(self, reply: Reply) -> tuple[str, str] | None:
+    def _judge_ending(self, request: Request, reply: Reply) -> tuple[str, str] | None:
         """One end marker is enough from a server that never sends the other."""
         self._with_reason += bool(reply.finish_reason)
-        self._with_done += reply.done_marker
-        if not reply.finish_reason and not reply.done_marker:
+        self._with_done += reply.done_marker and request.stream
+        if not reply.finish_reason:
             said = (reply.text or reply.reasoning)[-2000:]
-            if self._dialect.cuts_off_repeats and (not said.strip() or _REPEATING.search(said)):
+            dialect = DIALECTS.get(self.profile.dialect, DIALECTS["openai"])
+            if dialect.cuts_off_repeats and (not said.strip() or _REPEATING.search(said)):
                 return None
+        if not reply.finish_reason and not reply.done_marker:
             return (
                 f"A stream ended after {reply.generated} tokens with no end marker.",
                 "stream cut",

@@ -113,8 +113,9 @@ def timeline(record: Record, summary: Summary) -> str:
         # Only what was judged: a large model's boot can be far longer than its run.
         marks = {kind: t for t, kind in events}
         if "ready" in marks:
-            end = marks["stopping"] + 0.05 if "stopping" in marks else None
-            column[-1].set_xlim(max(0, marks["ready"] - 0.5), end)
+            end = marks["stopping"] + 0.05 if marks.get("stopping", 0) > marks["ready"] else None
+            first = next(t for t, kind in events if kind == "ready")
+            column[-1].set_xlim(max(0, first - 0.5), end)
         svg = io.StringIO()
         figure.savefig(svg, format="svg", transparent=True, metadata={"Date": None})
     # Inline SVG needs no prologue, metadata or namespaces, which are all addresses.

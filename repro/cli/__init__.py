@@ -6,12 +6,13 @@ from repro import __version__
 from repro.cli.doctor import doctor
 from repro.cli.report import report
 from repro.cli.scan import scan
+from repro.cli.selftest import selftest
 from repro.cli.serve import serve
 from repro.cli.soak import soak, watch
 
 
 @click.group(
-    commands=[soak, report, watch, scan, serve, doctor],
+    commands=[soak, report, watch, scan, serve, selftest, doctor],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(__version__, prog_name="repro")

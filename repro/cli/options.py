@@ -10,7 +10,7 @@ import click
 from repro.cli import values
 
 TARGET, CONTAINERS = "Target (default: the embedded engine)", "Containers and other hosts"
-TRAFFIC, BUDGET = "Traffic", "Budget (default: one pass of the workloads)"
+TRAFFIC, VERDICT, BUDGET = "Traffic", "Verdict", "Budget (default: one pass of the workloads)"
 
 
 class Grouped(click.Option):
@@ -43,9 +43,18 @@ OPTIONS = [
             "'ssh HOST dmesg -w'.", metavar="COMMAND"),
     Grouped(CONTAINERS, "--gpus", "The server's GPUs, whose Xids are its own: indices, UUIDs or "
             "PCI addresses.", type=values.NAMES),
-    Grouped(TRAFFIC, "--workload", "agent, grow, or both with a comma.  [default: all]",
-            type=values.WORKLOAD_NAMES),
-    Grouped(TRAFFIC, "--concurrency", "Conversations at once.  [default: 8; 4 if gentle or slow]",
+    Grouped(TRAFFIC, "--workload", "With commas, any of: agent, cancel, churn, grow, pressure, "
+            "protocol, revisit, sweep, all, or a Python file of your own.  [default: all, unless "
+            "--trace or --prompts is given]", type=values.WORKLOAD_NAMES),
+    Grouped(TRAFFIC, "--trace", "Your own traffic: ShareGPT, OpenAI requests or batch lines, or "
+            "Mooncake.", type=click.Path(dir_okay=False)),
+    Grouped(TRAFFIC, "--prompts", "Prompts to send once each: text, JSONL or CSV. Expected answers "
+            "give an accuracy.", type=click.Path(dir_okay=False)),
+    Grouped(TRAFFIC, "--raw", "Send --prompts as raw completions, and not as chat.", is_flag=True),
+    Grouped(TRAFFIC, "--shots", "Put the first N of --prompts, with their answers, before each of "
+            "the others.", type=click.IntRange(0), metavar="N"),
+    Grouped(TRAFFIC, "--concurrency", "Conversations at once, and the size of a burst.  [default: 8, "
+            "or 4 if gentle or slow; bursts go past the batch limit]",
             type=click.IntRange(1, 10_000), metavar="N"),
     Grouped(TRAFFIC, "--seed", "The same seed plans the same traffic.  [default: random]",
             type=click.IntRange(0, 2**63 - 1), metavar="N"),
@@ -59,6 +68,16 @@ OPTIONS = [
             "need to prefill.  [default: 30s; in watch, 5m]", type=values.DURATION),
     Grouped(TRAFFIC, "--stress", "Send full traffic to a --url server, and not the gentle kind.",
             is_flag=True),
+    Grouped(VERDICT, "--check", "A Python file with checks of your own. May be repeated.",
+            type=click.Path(dir_okay=False), multiple=True),
+    Grouped(VERDICT, "--max-kl", "Call a mean KL above this a divergence, whatever the server's "
+            "noise.", type=click.FloatRange(0), metavar="NATS"),
+    Grouped(VERDICT, "--keep-going", "Carry on after a fault, restarting a launched server if need "
+            "be, and group repeats.", is_flag=True),
+    Grouped(VERDICT, "--ignore", "Set aside a known kind of fault, or a signature or its start, and "
+            "carry on. May be repeated.", multiple=True, metavar="FAULT"),
+    Grouped(VERDICT, "--require", "The run is inconclusive if this check is unknown. May be "
+            "repeated.", multiple=True, metavar="CHECK"),
     Grouped(BUDGET, "--duration", "End this long after readiness, such as 90s or 8h.",
             type=values.DURATION),
     Grouped(BUDGET, "--tokens", "End after this many generated tokens, such as 200k.",

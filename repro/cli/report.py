@@ -52,10 +52,18 @@ def conclude(folder: Path) -> NoReturn:
 
 
 def _details(summary: "Summary") -> "Iterator[str]":
-    from analysis.wording import ruled_out
+    from analysis.wording import accuracy, ruled_out
 
     for fault in summary.faults[:SHOWN_FAULTS]:
-        yield f"{fault.kind}: {fault.summary}"
+        times = f" ({fault.count:,} times)" if fault.count > 1 else ""
+        yield f"{fault.kind}{times}: {fault.summary}"
+        if fault.aftermath.words:
+            yield fault.aftermath.words
+        yield f"Signature: {fault.signature}"
+    for fault in summary.ignored[:SHOWN_FAULTS]:
+        yield f"Ignored: {fault.signature} ({fault.count:,} in all)."
+    if scored := accuracy(summary.exposure):
+        yield scored
     if bound := ruled_out(summary.exposure):
         yield bound
     if refused := summary.exposure.refused:
@@ -63,8 +71,17 @@ def _details(summary: "Summary") -> "Iterator[str]":
     if not summary.faults:
         passed = [check.name for check in summary.checks if check.verdict == "pass"]
         yield f"Checks passed: {', '.join(passed) or 'none'}."
+        unknown: dict[str, list[str]] = {}
         for check in summary.checks:
             if check.verdict == "unknown":
-                yield f"Not checked: {check.name}, as {check.reason}."
+                unknown.setdefault(check.reason, []).append(check.name)
+        for reason, names in unknown.items():
+            yield f"Not checked: {', '.join(names)}, as {reason}."
+    if kls := [
+        f"{c.name.partition('/')[2]} {c.figures['kl']:.2g}"
+        for c in summary.checks
+        if "kl" in c.figures
+    ]:
+        yield f"Mean KL from the reference: {', '.join(kls)}."
     for note in summary.notes[:SHOWN_FAULTS]:
         yield f"Noted: {note.meaning or note.text}"

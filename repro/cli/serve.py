@@ -26,6 +26,7 @@ def _list_defects(context: click.Context, _: click.Parameter, asked: bool) -> No
     for name, defect in DEFECTS.items():
         click.secho(name + " †" * defect.conjectured, bold=True)
         effect = f"Needs {defect.needs}. Shows as {' or '.join(defect.shows_as)}."
+        effect += f" Try: {' '.join(defect.flags)}" * bool(defect.flags)
         for text in (defect.mechanism, effect):
             lines = textwrap.wrap(text, 76, break_on_hyphens=False)
             click.echo("\n".join(f"    {line}" for line in lines))

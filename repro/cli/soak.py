@@ -23,7 +23,7 @@ WATCH_OPTIONS = (
 @click.command(cls=GroupedCommand, params=shared())
 @click.argument("flags", nargs=-1, metavar="[-- SERVER FLAGS]")
 def soak(**given: Any) -> None:
-    """Drive a server with agent traffic until a fault or the budget's end."""
+    """Drive a server with a mix of workloads until a fault or the budget's end."""
     from repro.harness.soak import soak as work
 
     if given["seed"] is None:
@@ -54,7 +54,7 @@ def _run(
 
     options, view = Options(**{k: v for k, v in given.items() if v is not None}), View()
     try:
-        options.check()
+        options.validate()
         run = Run(command, options, view.feed)
     except (SetupError, RecordError) as error:
         raise FailureError(str(error)) from error

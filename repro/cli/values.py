@@ -70,11 +70,12 @@ def _names(text: str) -> tuple[str, ...]:
 
 
 def _workloads(text: str) -> tuple[str, ...]:
-    from workloads.catalogue import WORKLOADS
+    from workloads.catalogue import NAMES
 
-    if not _names(text) or not set(_names(text)) <= set(WORKLOADS):
-        raise ValueError(f"choose from {', '.join(WORKLOADS)}")
-    return _names(text)
+    names = _names(text)
+    if not names or not all(name in (*NAMES, "all") or name.endswith(".py") for name in names):
+        raise ValueError(f"choose from {', '.join(NAMES)}, all, or a file that ends in .py")
+    return names
 
 
 DURATION, COUNT, URL = Parsed("time", _duration), Parsed("count", _count), Parsed("url", _url)

@@ -31,6 +31,7 @@ class View:
         self._before: Sample | None = None
         self._rate = 0.0
         self._longest = 0
+        self._introduced: set[str | None] = set()  # Workloads; later turns show in the status.
 
     @contextlib.contextmanager
     def showing(self, run: Run) -> Iterator[None]:
@@ -69,9 +70,12 @@ class View:
         self._stage = event.data.get("workload") or stages.get(event.kind, self._stage)
         if event.kind == "monitor" and not event.data["working"]:
             self._print(f"No {event.data['name']} monitor: {event.text}")
-        elif event.kind == "profile" and event.data["prefill_rate"]:
+        elif event.kind == "profile" and event.data["settled"] and event.data["prefill_rate"]:
             self._print(_describe(event))
-        elif event.kind in ("launch", "ready", "phase"):
+        elif event.kind in ("launch", "ready", "resumed"):
+            self._print(event.text)
+        elif event.kind == "phase" and event.data.get("workload") not in self._introduced:
+            self._introduced.add(event.data.get("workload"))
             self._print(event.text)
         elif event.kind in TELLING and (self._stage != "stopping" or event.kind == "leftover"):
             self._print(f"{event.source}: {event.text}", "yellow")
@@ -109,10 +113,10 @@ class View:
 
 
 def _describe(event: Event) -> str:
-    profile = event.data
+    profile = event.data | {"logprobs": bool(event.data["logprobs"])}
     features = ", ".join(
         f"{wording.label(name)} {wording.setting(profile[name])}"
-        for name in ("context_limit", "tools", "logprobs", "reasons_first")
+        for name in ("context_limit", "cache_block", "tools", "logprobs", "reasons_first")
     )
     return (
         f"{profile['model']} ({profile['dialect']} dialect): {features}; "

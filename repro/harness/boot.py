@@ -2,6 +2,7 @@
 
 import contextlib
 import time
+from collections.abc import Callable
 
 from monitors.lines import unwrap
 from monitors.types import Event, UnavailableError
@@ -48,10 +49,10 @@ class Boot:
         if not run.options.log:
             await observers.watch_logs()
 
-    async def wait_until_ready(self) -> bool:
-        """False if interrupted."""
+    async def wait_until_ready(self, too_late: Callable[[], bool]) -> bool:
+        """False if interrupted, or once it is `too_late`."""
         run, started, answered = self._run, time.monotonic(), False
-        while not run.must_end:
+        while not (run.must_end or too_late()):
             status, said = await self._client.get("/v1/models")
             answered |= status > 0
             if 0 < status < 500 or status == NOT_IMPLEMENTED:
@@ -59,7 +60,7 @@ class Boot:
                 if health not in (DEAD, 502, 503):
                     return True
             self._raise_if_dead()
-            absent = run.options.attached and not answered
+            absent = run.options.attached and not answered and run.ready_at > started
             patience = run.options.ready_timeout or (ABSENT_SECONDS if absent else LOADING_SECONDS)
             if time.monotonic() - started > patience:
                 last = f"HTTP {status}" if status > 0 else said

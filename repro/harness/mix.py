@@ -1,128 +1,169 @@
-"""What is sent and for how long: the preflight, then the workloads in turn, to the budget."""
+"""What is sent and for how long: the workloads take turns, with canaries and controls between.
 
-import asyncio
+A round gives each workload its share of a minute, so that even a short soak tries them all. One
+that does not finish is taken up in the next round, where it stopped. Later rounds are longer.
+"""
+
 import time
-from itertools import count
+from collections.abc import Callable
+from dataclasses import dataclass, field
 
-import msgspec
-
+from analysis.inquiry import Urgency
+from repro.harness.alarm import Alarm
+from repro.harness.controls import Controls
+from repro.harness.fitting import Fitting
 from repro.harness.observers import Observers
-from repro.harness.options import SetupError
 from repro.harness.run import Run
-from repro.harness.traffic import Traffic
-from workloads import preflight
-from workloads.catalogue import WORKLOADS
-from workloads.types import Outcome, Plan, Reply
+from repro.harness.tasks import together
+from repro.harness.traffic import Lane, Traffic
+from workloads import probes
+from workloads.catalogue import Workload
+from workloads.types import Waves
 
-CONCURRENCY, GENTLE_CONCURRENCY = 8, 4
-UNKNOWN_CONTEXT, GENTLE_CONTEXT, SMALLEST_CONTEXT = 8192, 32768, 256
-# Below each prefill rate, the tokens that a turn may add. The steps are few and wide, so that
-# noise in the measured rate seldom changes what a seed plans.
-PACES = ((40, 200), (600, 1500), (float("inf"), 32768))
-SLOW_PREFILL = PACES[1][0]  # Below it, more conversations would only wait for each other.
+FIRST_ROUND, SHORTEST_ROUND, LONGEST_ROUND = 60.0, 20.0, 600.0
+LONGEST_TURN = 60.0  # Suspects wait for a turn to end.
+CANARY_SHARE = 0.08  # Of the run's time.
+CANARY_GAP = 1.0
+CLOSING_SECONDS = 15.0  # Past the budget, to settle what is still suspect.
+
+
+@dataclass
+class Strand:
+    """A workload's place in its passes."""
+
+    workload: Workload
+    passes: int = 0
+    waves: Waves | None = None
+    lanes: list[Lane] = field(default_factory=list)
 
 
 class Mix:
-    def __init__(self, run: Run, traffic: Traffic, observers: Observers) -> None:
-        self._run, self._traffic, self._observers = run, traffic, observers
-        self._options, self._profile = run.options, traffic.profile
-        self._ready = run.latest["ready"].t
-        self.halted = False
+    def __init__(self, run: Run, traffic: Traffic, fitting: Fitting, alarm: Alarm) -> None:
+        self._run, self._traffic, self._fitting, self._alarm = run, traffic, fitting, alarm
+        self._options = run.options
+        self._strands = [Strand(workload) for workload in run.workloads]
+        self._turns: list[Strand] = []  # What is left of this round.
+        self._rounds = 0
+        self._round_end = (0.0, 0.0)  # In seconds and in tokens.
+        self._round_size = (0.0, 0.0)
+        self._controls = Controls(run, traffic)
+        self._baselined = 0  # The boot whose canaries are on record.
+        self._canaries_sent, self._canary_seconds, self._last_canary = 0, 0.0, 0.0
+        self.halted = self.finished = False
 
     @property
-    def spent(self) -> float:
-        """The share of the budget that is used; always 0 where there is none."""
+    def elapsed(self) -> float:
+        return time.monotonic() - self._run.ready_at
+
+    @property
+    def spent(self) -> bool:
         seconds, tokens = self._options.duration, self._options.tokens
-        return max(
-            (time.monotonic() - self._ready) / seconds if seconds else 0,
-            self._traffic.generated / tokens if tokens else 0,
-        )
+        late = seconds is not None and self.elapsed >= seconds
+        return self.finished or late or (tokens is not None and self._traffic.generated >= tokens)
 
     def goes_on(self) -> bool:
-        return not (self.halted or self._run.judge.findings) and self.spent < 1
+        return not (self.halted or self._alarm.rings() or self.spent)
 
-    async def play(self, models: list[str]) -> None:
-        if not await self._preflight(models):
+    async def play(self, observers: Observers) -> None:
+        """Until the budget is spent or it is halted. Called again, it goes on from there."""
+        if self._baselined != self._traffic.boot and not await self._begin_boot(observers):
             return
-        names = self._options.workload or tuple(WORKLOADS)
-        weights = sum(WORKLOADS[name].weight for name in names)
-        for cycle in count(1):
-            before, context = self._traffic.generated, self._plan(cycle).context
-            for name in names:
-                if self.goes_on():
-                    await self._pass(name, cycle, self.spent + WORKLOADS[name].weight / weights)
-            if not self.goes_on():
-                return
-            if self._plan(cycle).context != context:  # A refusal taught us a lower limit.
-                self._announce()
-            elif self._traffic.generated == before or not (
-                self._options.duration or self._options.tokens
-            ):
-                return
+        while self.goes_on():
+            before = self._traffic.generated
+            whole = not self._turns
+            if whole:
+                self._begin_round()
+            while self._turns and self.goes_on():
+                await self._take_turn(self._turns.pop(0))
+                await self._send_canaries()
+            stuck = whole and self._traffic.generated == before
+            if self.goes_on() and (stuck or not any(map(self._has_more, self._strands))):
+                self.finished = True
 
-    def _plan(self, cycle: int) -> Plan:
-        options, profile = self._options, self._profile
-        context = profile.context_limit or options.max_context or UNKNOWN_CONTEXT
-        if self._traffic.too_long and not profile.context_limit:
-            context = min(context, self._traffic.too_long * 3 // 4)
-        if options.max_context:
-            context = min(context, options.max_context)
-        elif options.gentle:
-            context = min(context * 7 // 8, GENTLE_CONTEXT)
-        rate = profile.prefill_rate or SLOW_PREFILL
-        few = options.gentle or rate < SLOW_PREFILL
-        return Plan(
-            seed=f"{options.seed}/{cycle}",
-            profile=profile,
-            concurrency=options.concurrency or (GENTLE_CONCURRENCY if few else CONCURRENCY),
-            context=max(context, SMALLEST_CONTEXT),
-            turn_tokens=next(tokens for below, tokens in PACES if rate < below),
-            max_tokens=options.max_tokens,
-        )
+    async def close(self) -> None:
+        """The budget is spent: a last look at the canaries, and at whatever is still suspect."""
+        if self._baselined != self._traffic.boot:
+            return
+        deadline = time.monotonic() + CLOSING_SECONDS
 
-    async def _pass(self, name: str, cycle: int, until: float) -> None:
-        plan = self._plan(cycle)
-        scripts = WORKLOADS[name].scripts(plan)
-        words = f"{name}: {len(scripts)} at once, contexts of up to {plan.context:,} tokens"
-        self._run.say("phase", words, workload=name, cycle=cycle)
-        async with asyncio.TaskGroup() as group:
-            for script in scripts:
-                group.create_task(
-                    self._traffic.play(name, script, lambda: self.goes_on() and self.spent < until)
-                )
+        def go_on() -> bool:
+            return time.monotonic() < deadline and not self._alarm.rings()
 
-    async def _preflight(self, models: list[str]) -> bool:
-        profile, traffic = self._profile, self._traffic
-        self._announce()
-        greeting = await traffic.play("preflight", preflight.greet(profile), self.goes_on)
-        if greeting is None:
+        canaries = probes.canaries(self._traffic.profile)
+        await self._traffic.play("canary", probes.in_turn(canaries), go_on)
+        self._run.say("closing", "The budget is spent.")
+        await self._controls.serve(go_on, left=CLOSING_SECONDS / 2, least=Urgency.SUSPECT)
+
+    async def follow_up(self, go_on: Callable[[], bool], seconds: float) -> None:
+        """After a finding: its aftermath, and other suspects, which may name the fault better."""
+        await self._controls.serve(go_on, left=seconds / 4, least=Urgency.SUSPECT)
+
+    async def _begin_boot(self, observers: Observers) -> bool:
+        if not await self._fitting.learn(observers, self.goes_on):
             return False
-        if greeting.outcome is Outcome.REFUSED:
-            raise SetupError(_explain_refusal(greeting, profile.model, models))
-        # Only now, as a server may have loaded its model for the greeting.
-        await self._observers.read_settings(profile.dialect)
-        profile.context_limit = profile.context_limit or self._run.info.flags["max_context"]
-        script = preflight.measure(
-            profile, greeting, self._options.seed or 0, self._plan(0).context // 2
-        )
-        await traffic.play("preflight", script, self.goes_on)
-        self._announce()
+        self._baselined = self._traffic.boot
+        essay, *recalls = probes.canaries(self._traffic.profile)
+        await self._traffic.play("canary", probes.in_turn([essay] * 3 + recalls), self.goes_on)
         return True
 
-    def _announce(self) -> None:
-        run, profile = self._run, self._profile
-        run.info.profile = profile
-        run.learn({"dialect": profile.dialect, "model": run.info.server["model"] or profile.model})
-        if profile.context_limit:
-            run.learn({"max_context": profile.context_limit})
-        run.say("profile", "What is known of the server.", **msgspec.to_builtins(profile))
+    def _has_more(self, strand: Strand) -> bool:
+        again = bool(self._options.duration or self._options.tokens) and not strand.workload.once
+        return strand.waves is not None or not strand.passes or again
 
+    def _begin_round(self) -> None:
+        options, generated = self._options, self._traffic.generated
+        seconds = min(FIRST_ROUND * 2 ** min(self._rounds, 8), LONGEST_ROUND)
+        if options.duration:
+            seconds = min(seconds, max(SHORTEST_ROUND, options.duration - self.elapsed))
+        tokens = options.tokens - generated if options.tokens else float("inf")
+        self._rounds += 1
+        self._round_size = seconds, tokens
+        self._round_end = self.elapsed + seconds, generated + tokens
+        self._turns = list(filter(self._has_more, self._strands))
 
-def _explain_refusal(reply: Reply, model: str, models: list[str]) -> str:
-    hint = "Check --url, --served-model and --extra-body."
-    if reply.status in (401, 403):
-        hint = "Give its key with --api-key or REPRO_API_KEY."
-    elif models and model not in models:
-        hint = f"It serves: {', '.join(models[:10])}."
-    said = (reply.error or "")[:300].rstrip(".")
-    return f"The server refused a plain request with HTTP {reply.status}: {said}. {hint}"
+    async def _take_turn(self, strand: Strand) -> None:
+        """It gets its share of what is left of the round, but at least half of its usual."""
+        weight = strand.workload.weight
+        share = weight / (weight + sum(other.workload.weight for other in self._turns))
+        least = weight / 2 / sum(other.workload.weight for other in self._strands)
+        nows = self.elapsed, self._traffic.generated
+        seconds, tokens = (
+            now + max(share * (end - now), least * size)
+            for now, end, size in zip(nows, self._round_end, self._round_size, strict=True)
+        )
+        seconds = min(seconds, self.elapsed + LONGEST_TURN)
+
+        def go_on() -> bool:
+            return self.elapsed < seconds and self._traffic.generated < tokens and self.goes_on()
+
+        self._fitting.announce()  # A refusal may have taught us a lower limit.
+        if strand.waves is None:
+            strand.passes += 1
+            strand.waves = strand.workload.waves(self._fitting.plan(strand.passes))
+        name = strand.workload.name
+        self._run.say("phase", f"{name}, pass {strand.passes}", workload=name, cycle=strand.passes)
+        while go_on():
+            if not strand.lanes:
+                if (wave := next(strand.waves, None)) is None:
+                    strand.waves = None
+                    break
+                strand.lanes = [Lane(name, script) for script in wave]
+            await together(self._traffic.advance(lane, go_on) for lane in strand.lanes)
+            strand.lanes = [lane for lane in strand.lanes if not lane.done]
+            await self._serve_controls()
+
+    async def _serve_controls(self) -> None:
+        left = (self._options.duration or float("inf")) - self.elapsed + CLOSING_SECONDS / 2
+        await self._controls.serve(self.goes_on, lambda: self.elapsed, left)
+
+    async def _send_canaries(self) -> None:
+        began = self.elapsed
+        if began < self._last_canary + CANARY_GAP or self._canary_seconds > CANARY_SHARE * began:
+            return
+        essay, *recalls = probes.canaries(self._traffic.profile)
+        self._canaries_sent += 1
+        both = [essay, recalls[self._canaries_sent % len(recalls)]]
+        await self._traffic.play("canary", probes.in_turn(both), self.goes_on)
+        self._last_canary = self.elapsed
+        self._canary_seconds += self._last_canary - began
+        await self._serve_controls()

@@ -101,6 +101,15 @@ class Observers:
             self._processes.poll()
         await asyncio.gather(*(m.poll() for m in self._polled if m in self._group))
 
+    async def meter(self, memory: bool) -> dict[str, float]:
+        """Fresh metrics, and on record too."""
+        if memory and self._processes and self._processes in self._group:
+            self._processes.poll()
+        for monitor in self._polled:
+            if isinstance(monitor, Metrics) and monitor in self._group:
+                return await monitor.poll()
+        return {}
+
     async def take_evidence(self, hung: bool) -> None:
         run = self._run
         if hung and self._client:

@@ -27,6 +27,10 @@ class Options(Struct, kw_only=True):
     gpus: tuple[str, ...] = ()
     # Traffic
     workload: tuple[str, ...] = ()
+    trace: str | None = None
+    prompts: str | None = None
+    raw: bool = False
+    shots: int = 0
     concurrency: int | None = None
     seed: int | None = None
     served_model: str | None = None
@@ -35,6 +39,12 @@ class Options(Struct, kw_only=True):
     extra_body: dict[str, Any] | None = None
     hang_after: float | None = None
     stress: bool = False
+    # Verdict
+    check: tuple[str, ...] = ()
+    max_kl: float | None = None
+    keep_going: bool = False
+    ignore: tuple[str, ...] = ()
+    require: tuple[str, ...] = ()
     # Budget
     duration: float | None = None
     tokens: int | None = None
@@ -53,7 +63,7 @@ class Options(Struct, kw_only=True):
         key = {"Authorization": f"Bearer {self.api_key}"} if self.api_key else {}
         return key | dict(self.header)
 
-    def check(self) -> None:
+    def validate(self) -> None:
         if self.api_key and not (self.api_key.isascii() and self.api_key.isprintable()):
             raise SetupError("The API key holds a character that an HTTP header cannot.")
         authorised = any(name.lower() == "authorization" for name in self.headers)
@@ -63,6 +73,8 @@ class Options(Struct, kw_only=True):
             raise SetupError("--defect is for the embedded engine; drop --launch and --url.")
         if self.flags and self.attached:
             raise SetupError("Flags after `--` need a server that we start. Use --launch.")
+        if (self.raw or self.shots) and not self.prompts:
+            raise SetupError("--raw and --shots say how to send --prompts FILE, so give that too.")
         if self.stop and not self.launch:
             raise SetupError("--stop needs --launch: we never stop a server that we did not start.")
         if self.launch and not self.url and "{port}" not in self.launch:

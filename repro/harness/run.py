@@ -12,6 +12,8 @@ from typing import Any
 
 import msgspec
 
+from analysis.checks.recorded import finding_event, result_event
+from analysis.inquiry import Case
 from analysis.judge import Judge
 from analysis.privacy import REDACTED, SECRET_NAME, Redactor
 from analysis.record import Item, RunInfo
@@ -19,7 +21,7 @@ from analysis.recorder import Recorder
 from monitors import settings
 from monitors.types import Event
 from repro import __version__
-from repro.harness import host
+from repro.harness import host, selection
 from repro.harness.options import Options
 
 Listener = Callable[[Item], None]
@@ -54,6 +56,8 @@ def _redactor(options: Options) -> Redactor:
 class Run:
     def __init__(self, command: str, options: Options, listener: Listener) -> None:
         self.options, self._listener = options, listener
+        # First, so that a mistake in a file leaves no empty folder behind.
+        self.workloads, own_checks = selection.workloads(options), selection.checks(options)
         stored = msgspec.to_builtins(options)
         stored["header"] = [f"{name}: {REDACTED}" for name, _ in options.header]
         self.info = RunInfo(
@@ -71,6 +75,9 @@ class Run:
         self.folder = Path(options.out) if options.out else _new_folder(command)
         self.recorder = Recorder(self.folder, _redactor(options))
         self.judge = Judge(self.info)
+        self._own = Judge(self.info, own_checks) if own_checks else None
+        self._own_recorded: set[int] = set()
+        self.ready_at = float("inf")  # Of the first boot; budgets count from here.
         self.interruptions = 0
         self.latest: dict[str, Event] = {}  # Of each kind.
         self.save()
@@ -79,6 +86,10 @@ class Run:
     def must_end(self) -> bool:
         return bool(self.interruptions or self.recorder.error)
 
+    @property
+    def cases(self) -> list[Case]:
+        return self.judge.cases + (self._own.cases if self._own else [])
+
     def add(self, item: Item) -> None:
         self.recorder.add(item)
         self.judge.feed(item)
@@ -86,7 +97,26 @@ class Run:
             self.latest[item.kind] = item
             if item.kind == "settings":
                 self.learn(item.data)
+            elif item.kind == "ready":
+                self.ready_at = min(self.ready_at, item.t)
         self._listener(item)
+        if self._own:
+            self._own.feed(item)
+            self._record_own_findings(self._own)
+
+    def record_own_results(self) -> None:
+        if self._own:
+            results = self._own.results()
+            self._record_own_findings(self._own)
+            for result in results:
+                self.add(result_event(result))
+
+    def _record_own_findings(self, own: Judge) -> None:
+        for check in own.checks:
+            while check.findings and id(check.findings[-1]) not in self._own_recorded:
+                fresh = next(f for f in check.findings if id(f) not in self._own_recorded)
+                self._own_recorded.add(id(fresh))
+                self.add(finding_event(fresh))
 
     def say(self, kind: str, text: str, **data: Any) -> None:
         self.add(Event("harness", kind, text, data))

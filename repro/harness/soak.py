@@ -2,11 +2,14 @@
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from contextlib import AsyncExitStack
 from typing import Any
 
+from analysis.aftermath import Scope
+from repro.harness.alarm import Alarm
 from repro.harness.boot import Boot
+from repro.harness.fitting import Fitting
 from repro.harness.mix import Mix
 from repro.harness.observers import STRAGGLER_SECONDS, Observers
 from repro.harness.options import SetupError
@@ -19,102 +22,147 @@ from workloads.client import Client
 from workloads.types import Outcome
 
 SUSPECT_SECONDS = 2.0  # A stream this silent when the budget ends may be the start of a hang.
-CANARY_SECONDS = 15.0
+STILL_THERE_SECONDS = 15.0
 DYING_SECONDS = 20.0  # vLLM takes 13 s to exit after its engine core was told to stop.
+FOLLOW_UP_SECONDS = 30.0
 
 
 async def soak(run: Run) -> None:
     client = Client(run.options.url or f"http://127.0.0.1:{free_port()}", run.options.headers)
-    observers = Observers(run, client, launched=not run.options.attached)
-    boot = Boot(run, client, observers)
     run.catch_signals()
-    async with AsyncExitStack() as stack:  # Unwinds in reverse, whatever happens.
+    async with AsyncExitStack() as stack:
         stack.push_async_callback(client.close)
         beside(stack, run.keep_on_disk())
-        stack.push_async_callback(observers.stop)
-        stack.push_async_callback(boot.stop)
-        stack.callback(run.say, "stopping", "The run is over.")
-        try:
-            await observers.watch_machine()
-            await boot.start()
-            if await boot.wait_until_ready():
-                run.say("ready", f"The server at {client.url} is ready.")
+        driver = Soak(run, client)
+        while await driver.one_boot():
+            run.latest.clear()
+
+
+class Soak:
+    def __init__(self, run: Run, client: Client) -> None:
+        self._run, self._client = run, client
+        self._traffic, self._alarm = Traffic(run, client), Alarm(run)
+        self._mix = Mix(run, self._traffic, Fitting(run, self._traffic, client), self._alarm)
+
+    async def one_boot(self) -> bool:
+        """Whether another is wanted. A server that is not ours is waited for, not restarted."""
+        run, traffic = self._run, self._traffic
+        observers = Observers(run, self._client, launched=not run.options.attached)
+        boot = Boot(run, self._client, observers)
+        traffic.boot, traffic.observers = traffic.boot + 1, observers
+        async with AsyncExitStack() as stack:  # Unwinds in reverse, whatever happens.
+            stack.push_async_callback(observers.stop)
+            stack.push_async_callback(boot.stop)
+            stack.callback(run.say, "stopping", "The server's part in the run is over.")
+            stack.callback(run.record_own_results)
+            try:
+                await observers.watch_machine()
+                await boot.start()
+                if not await boot.wait_until_ready(lambda: traffic.boot > 1 and self._mix.spent):
+                    return False
+                run.say("ready", f"The server at {self._client.url} is ready.", boot=traffic.boot)
                 beside(stack, boot.report_exit())
-                await _drive(run, client, observers)
-        except SetupError as error:
-            run.say("unusable", str(error))
+                await observers.watch_server()
+                beside(stack, traffic.tick())
+                return await self._drive(observers)
+            except SetupError as error:
+                run.say("unusable", str(error))
+        return False
 
+    async def _drive(self, observers: Observers) -> bool:
+        run, mix, alarm = self._run, self._mix, self._alarm
+        while True:
+            mix.halted = False
+            serves = await self._watch(mix.play(observers), lambda: mix.spent, observers)
+            if serves is None and not run.must_end:
+                serves = await self._watch(mix.close(), lambda: False, observers)
+            if serves is None:
+                await observers.look_now()
+                if await run.wait(STRAGGLER_SECONDS, alarm.rings):
+                    await self._examine(observers, None)
+                return False
+            spoiled = any(f.aftermath.scope is Scope.EVERYONE for f in alarm.rings())
+            if not alarm.settle() or mix.spent or run.must_end:
+                return False
+            if not serves or (spoiled and not run.options.attached):
+                return True
+            run.say("resumed", "The server outlived the fault, and the soak goes on.")
 
-async def _drive(run: Run, client: Client, observers: Observers) -> None:
-    await observers.watch_server()
-    profile, models = await preflight.identify(client, run.options.served_model)
-    traffic = Traffic(run, client, profile)
-    mix = Mix(run, traffic, observers)
-    async with AsyncExitStack() as stack:
-        beside(stack, traffic.tick())
-        playing = beside(stack, mix.play(models))
-        await run.wait(float("inf"), lambda: run.judge.findings or playing.done() or mix.spent >= 1)
-        mix.halted = True
-        await _rule_out_hang(run, traffic)
-        if not run.judge.findings:
-            traffic.sample(0)
-            await end_task(playing)
+    async def _watch(
+        self, work: Coroutine[Any, Any, None], over: Callable[[], bool], observers: Observers
+    ) -> bool | None:
+        """None if `work` ended with no fault; else whether the server still serves."""
+        async with AsyncExitStack() as stack:
+            task = beside(stack, work)
+            await self._run.wait(float("inf"), lambda: self._alarm.rings() or task.done() or over())
+            self._mix.halted = True
+            await self._rule_out_hang()
+            if self._alarm.rings():
+                return await self._examine(observers, task)
+            self._traffic.sample(0)
+        return None
+
+    async def _rule_out_hang(self) -> None:
+        """A run must not end clean on a server that has just fallen silent.
+
+        Hang up on each stream as soon as it shows life, which also lets queued requests through.
+        Those that stay silent are waited for, until the hang check speaks.
+        """
+        run, flights, since = self._run, self._traffic.flights, time.monotonic()
+
+        def settled() -> bool:
+            if self._alarm.rings():  # Leave the streams as they are: how they end is evidence.
+                return True
+            for flight in flights:
+                if flight.task and flight.reply.chunk_ms and flight.last_heard > since:
+                    flight.task.cancel()
+            return not flights
+
+        if not await run.wait(SUSPECT_SECONDS, settled):
+            if not run.must_end:
+                run.say("phase", "the budget is spent; waiting to see whether silent requests move")
+            await run.wait(float("inf"), settled)
+
+    def _is_dead(self) -> bool:
+        return "exit" in self._run.latest or "down" in self._run.latest
+
+    async def _examine(self, observers: Observers, traffic: asyncio.Task[Any] | None) -> bool:
+        """The first symptom is seldom the whole story: see whether the server dies of it."""
+        run, serves = self._run, False
+        hung = any(finding.kind == "hang" for finding in self._alarm.rings())
+        if not hung:
+            if traffic:
+                await run.wait(1, traffic.done)  # The other streams' own ends are evidence too.
+                await end_task(traffic)
             await observers.look_now()
-            await run.wait(STRAGGLER_SECONDS, lambda: run.judge.findings)
-        if run.judge.findings:
-            await _examine(run, traffic, observers, playing)
+            serves = not self._is_dead() and await self._still_serves()
+            if serves:
+                await self._follow_up()
+            else:
+                await run.wait(DYING_SECONDS, self._is_dead)
+            await run.wait(STRAGGLER_SECONDS)
+            await observers.look_now()
+        await observers.take_evidence(hung)
+        return serves and not self._is_dead()
 
+    async def _follow_up(self) -> None:
+        def go_on() -> bool:
+            return not self._is_dead()
 
-async def _rule_out_hang(run: Run, traffic: Traffic) -> None:
-    """A run must not end clean on a server that has just fallen silent.
+        async with AsyncExitStack() as stack:
+            task = beside(stack, self._mix.follow_up(go_on, FOLLOW_UP_SECONDS))
+            await self._run.wait(FOLLOW_UP_SECONDS, task.done)
 
-    Hang up on each stream as soon as it shows life, which also lets queued requests through. Those
-    that stay silent are waited for, until the hang check speaks.
-    """
-    since = time.monotonic()
-
-    def settled() -> bool:
-        if run.judge.findings:  # Leave the streams as they are: how they end is evidence.
-            return True
-        for flight in traffic.flights:
-            if flight.task and flight.reply.chunk_ms and flight.last_heard > since:
-                flight.task.cancel()
-        return not traffic.flights
-
-    if not await run.wait(SUSPECT_SECONDS, settled):
-        if not run.must_end:
-            run.say("phase", "the budget is spent; waiting to see whether silent requests move")
-        await run.wait(float("inf"), settled)
-
-
-async def _examine(
-    run: Run, traffic: Traffic, observers: Observers, playing: asyncio.Task[Any]
-) -> None:
-    """The first symptom is seldom the whole story: see whether the server dies of it."""
-
-    def dead() -> bool:
-        return "exit" in run.latest or "down" in run.latest
-
-    hung = any(finding.kind == "hang" for finding in run.judge.findings)
-    if not hung:
-        await run.wait(1, playing.done)  # The other streams' own ends are evidence too.
-        await end_task(playing)
-        await observers.look_now()
-        if not dead() and not await _still_serves(run, traffic, dead):
-            await run.wait(DYING_SECONDS, dead)
-        await run.wait(STRAGGLER_SECONDS)
-        await observers.look_now()
-    await observers.take_evidence(hung)
-
-
-async def _still_serves(run: Run, traffic: Traffic, dead: Callable[[], bool]) -> bool:
-    canary = asyncio.create_task(
-        traffic.play("canary", preflight.canary(traffic.profile), lambda: True)
-    )
-    await run.wait(CANARY_SECONDS, lambda: canary.done() or dead())
-    reply = canary.result() if canary.done() else None
-    await end_task(canary)
-    serves = reply is not None and reply.outcome is Outcome.COMPLETED and reply.generated > 0
-    if not dead() and not run.must_end:
-        run.say("probe", f"A fresh request was {'' if serves else 'not '}served.", served=serves)
-    return serves
+    async def _still_serves(self) -> bool:
+        run, traffic = self._run, self._traffic
+        script = preflight.still_there(traffic.profile)
+        asking = asyncio.create_task(traffic.play("canary", script, lambda: True))
+        await run.wait(STILL_THERE_SECONDS, lambda: asking.done() or self._is_dead())
+        reply = asking.result() if asking.done() else None
+        await end_task(asking)
+        serves = reply is not None and reply.outcome is Outcome.COMPLETED
+        if not self._is_dead() and not run.must_end:
+            run.say(
+                "probe", f"A fresh request was {'' if serves else 'not '}served.", served=serves
+            )
+        return serves

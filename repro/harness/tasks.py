@@ -1,7 +1,7 @@
 """Background tasks that end with the block that started them, and never fail unseen."""
 
 import asyncio
-from collections.abc import Coroutine
+from collections.abc import Coroutine, Iterable
 from contextlib import AsyncExitStack
 from typing import Any
 
@@ -18,3 +18,13 @@ def beside(stack: AsyncExitStack, work: Coroutine[Any, Any, Any]) -> asyncio.Tas
     task = asyncio.create_task(work)
     stack.push_async_callback(end_task, task)
     return task
+
+
+async def together(jobs: Iterable[Coroutine[Any, Any, None]]) -> None:
+    """The first to fail ends the others, and its error is raised as it is."""
+    try:
+        async with asyncio.TaskGroup() as group:
+            for job in jobs:
+                group.create_task(job)
+    except ExceptionGroup as errors:
+        raise errors.exceptions[0] from None

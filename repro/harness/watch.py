@@ -43,8 +43,8 @@ async def _follow_boots(run: Run, client: Client, observers: Observers) -> None:
     while not run.must_end:
         boot = run.latest.get("up")
         await observers.watch_server()
-        profile, models = await preflight.identify(client, None)
-        if models:
+        profile = await preflight.identify(client, None)
+        if profile.models:
             await observers.read_settings(profile.dialect)
         await run.wait(float("inf"), is_back)
 

@@ -12,6 +12,7 @@ ANIMALS = (
     "otter", "panda", "raven", "salmon", "tiger", "walrus",
 )  # fmt: skip
 CODE_WORD = re.compile(rf"\b(?:{'|'.join(COLOURS)})-(?:{'|'.join(ANIMALS)})-\d{{4}}\b")
+COUNT = len(COLOURS) * len(ANIMALS) * 9000
 QUESTION = "What is the code word? Answer with the code word only."
 CUE = "As noted above, the code word is"  # For raw completions, which a model continues.
 

@@ -1,6 +1,9 @@
 """Every defect's name and what it does. Importing this is cheap: no torch."""
 
 from dataclasses import dataclass
+from itertools import combinations
+
+from repro.engine.config import INJECTION_POINTS
 
 
 @dataclass(frozen=True)
@@ -10,6 +13,9 @@ class Defect:
     shows_as: tuple[str, ...]
     conjectured: bool = False  # The public report gave only a symptom, so the mechanism is ours.
     stall_ms: float = 0  # The delay that widens its race, unless `--stall-ms` gives another.
+    flags: tuple[
+        str, ...
+    ] = ()  # The engine's flags that meet its needs, where the defaults do not.
 
 
 DEFECTS = {
@@ -79,6 +85,7 @@ DEFECTS = {
         "The replay window is flushed one token late, so that token's update is lost.",
         "--replay-window",
         ("divergence",),
+        flags=("--replay-window=16",),
         conjectured=True,
     ),
     "draft-position-overflow": Defect(
@@ -92,6 +99,8 @@ DEFECTS = {
         "A waiting request holds blocks that the running ones need, and neither yields.",
         "cache pressure",
         ("hang",),
+        # Two cores cannot fill the default cache of 262,144 tokens in two minutes.
+        flags=("--max-model-len=8192", "--num-gpu-blocks-override=600"),
         conjectured=True,
     ),
     "empty-past-batch-limit": Defect(
@@ -104,16 +113,19 @@ DEFECTS = {
         "One row's failed sampler read or readback fails the whole batch, with no retry.",
         "--inject sampler-read or readback",
         ("error", "crash"),
+        flags=("--inject=readback:0.01",),
     ),
     "lost-pending-token": Defect(
         "After a failed look-ahead submit, the token already drawn is drawn again.",
         "async scheduling, --inject submit, and seeded sampling",
         ("divergence",),
+        flags=("--inject=submit:0.01",),
     ),
     "sampler-not-restored": Defect(
         "A failed draw leaves the random counter and the penalty counts advanced.",
         "--inject draw, and seeded sampling",
         ("divergence",),
+        flags=("--inject=draw:0.01",),
     ),
     "state-not-cleared": Defect(
         "A recycled slot keeps its last owner's recurrent state, and a recycled seat its blocks.",
@@ -126,3 +138,22 @@ DEFECTS = {
         ("resource_leak", "hang"),
     ),
 }
+
+_SWITCHES = {
+    "async": "--no-async-scheduling",
+    "drafts": "--speculative-tokens=0",
+    "cache": "--no-enable-prefix-caching",
+}
+CONTROLS: dict[str, tuple[str, ...]] = {
+    "sound": (),
+    **{
+        f"no-{'-'.join(off)}": tuple(_SWITCHES[name] for name in off)
+        for count in (1, 2, 3)
+        for off in combinations(_SWITCHES, count)
+    },
+    "numeric-noise": ("--numeric-noise",),
+    "cache-drift": ("--cache-drift",),
+    **{f"inject-{point}": (f"--inject={point}:0.01",) for point in INJECTION_POINTS},
+    "prefill-chunk": ("--prefill-chunk=2048",),
+}
+"""The flags of each harmless control, on which a soak must find nothing."""

@@ -1,0 +1,151 @@
+"""`acceptance_collapse`: drafts that used to be accepted no longer are.
+
+Acceptance depends on the text, so the judge is the canary, which is always the same text. Where
+the server's counters are too slow to show one request, it is a long stretch of any text.
+"""
+
+from collections import deque
+from statistics import median
+
+from analysis.aftermath import Aftermath, Scope
+from analysis.checks.base import CROWDED, Check, Finding, Verdict
+from analysis.exchanges import Exchange
+from analysis.inquiry import Inquiry, Urgency, again, ask
+from analysis.record import Item
+from monitors.types import Sample
+from workloads.types import CANARY
+
+USEFUL = 0.2  # A lower rate has no room to collapse.
+CANARY_SHARE, TRIES = 0.4, 3
+WINDOW_DRAFTS = 300
+WINDOWS = 4  # In a row, each below this share of the usual rate:
+WINDOW_SHARE = 0.1  # where the canary can be measured,
+BLIND_SHARE = 0.25  # and where it cannot.
+STRETCH_SECONDS = 8
+
+
+def _rate(exchange: Exchange) -> float | None:
+    drafted, accepted = exchange.gained("drafted"), exchange.gained("accepted")
+    plausible = drafted and accepted is not None and 4 <= drafted <= 32 * exchange.reply.generated
+    return (accepted or 0) / drafted if drafted and plausible and not exchange.crowded else None
+
+
+class Acceptance(Check):
+    name = "acceptance_collapse"
+
+    def boot(self) -> None:
+        self._canary: Exchange | None = None
+        self._canary_rates: list[float] = []
+        self._usual: list[float] = []  # The first windows.
+        self._low: deque[tuple[float, float]] = deque(maxlen=64)  # Time and rate, while low.
+        self._counters: tuple[float, float] | None = None
+        self._window = [0.0, 0.0]
+        self._generated = 0.0
+        self._collapsed = self._crowded = False
+
+    def review(self, exchange: Exchange) -> None:
+        request = exchange.request
+        if request.tag != CANARY or request.expect or not (exchange.completed and exchange.alone):
+            return
+        self._canary, self._crowded = exchange, self._crowded or exchange.crowded
+        if exchange.control or (rate := _rate(exchange)) is None:
+            return
+        if len(self._canary_rates) < TRIES:
+            self._canary_rates.append(rate)
+        elif self._is_low(rate):
+            self._suspect()
+
+    def _is_low(self, rate: float | None) -> bool:
+        # The least, as a drafter that looks up earlier replies does better from the second on.
+        usual = min(self._canary_rates, default=0)
+        return rate is not None and usual >= USEFUL and rate < CANARY_SHARE * usual
+
+    def _suspect(self) -> None:
+        if self._canary and self._canary_rates and not self.docket.cases and not self._collapsed:
+            self.docket.open(self.name, self._canary, self._inquire(self._canary), Urgency.SUSPECT)
+
+    def _inquire(self, canary: Exchange) -> Inquiry:
+        for attempt in range(1, TRIES + 1):
+            rate = _rate((yield from ask(f"canary, {attempt}", again(canary))))
+            if not self._is_low(rate):
+                return
+        self._collapse(
+            f"The same request now has {rate:.0%} of its drafts accepted, where it had "
+            f"{min(self._canary_rates):.0%} at boot.",
+            Aftermath(Scope.EVERYONE, TRIES, TRIES),
+        )
+
+    def feed(self, item: Item) -> None:
+        if not isinstance(item, Sample) or item.source not in ("metrics", "acceptance"):
+            return
+        values, counted = item.values, {"accepted", "drafted"} <= item.values.keys()
+        if item.source == "metrics" and counted:
+            now = values["accepted"], values["drafted"]
+            last, self._counters = self._counters or now, now
+            self._add(now[0] - last[0], now[1] - last[1])
+        elif self._counters is not None:
+            return  # The log would count the same drafts again.
+        elif counted:
+            self._add(values["accepted"], values["drafted"])
+        elif item.source == "acceptance":
+            self._add_gauge(values.get("mean_length"), values.get("rate"))
+        elif values.get("generated_tokens", 0) >= self._generated + 50:  # Idle, a gauge is stale.
+            self._generated = values["generated_tokens"]
+            self._add_gauge(values.get("accept_length"), None)
+
+    def _add_gauge(self, length: float | None, rate: float | None) -> None:
+        """A length counts the token that needs no draft, and reads 0 when nothing ran."""
+        if length and length >= 1:
+            self._close_window((length - 1) / length)
+        elif rate is not None and length is None:
+            self._close_window(rate)
+
+    def _add(self, accepted: float, drafted: float) -> None:
+        if drafted > 0 and accepted >= 0:
+            self._window = [self._window[0] + accepted, self._window[1] + drafted]
+        if self._window[1] >= WINDOW_DRAFTS:
+            (accepted, drafted), self._window = self._window, [0, 0]
+            self._close_window(accepted / drafted)
+
+    def _close_window(self, rate: float) -> None:
+        usual = median(self._usual or [0])
+        share = WINDOW_SHARE if self._canary_rates else BLIND_SHARE
+        if usual >= USEFUL and rate < CANARY_SHARE * usual:
+            self._suspect()
+        if usual < USEFUL or rate >= share * usual:
+            self._low.clear()
+            if len(self._usual) < 64:
+                self._usual.append(rate)
+            return
+        self._low.append((self.now, rate))
+        seconds = self.now - self._low[0][0]
+        if len(self._low) >= WINDOWS and seconds >= STRETCH_SECONDS and not self._crowded:
+            self._collapse(
+                f"Draft acceptance has been at {median(r for _, r in self._low):.0%} for "
+                f"{seconds:.0f} s, where it was {usual:.0%} before.",
+                Aftermath(),
+            )
+
+    def _collapse(self, words: str, aftermath: Aftermath) -> None:
+        if not self._collapsed:
+            self._collapsed = True
+            self.findings.append(
+                Finding(
+                    kind=self.name,
+                    t=self.now,
+                    since=self._low[0][0] if self._low else None,
+                    summary=words,
+                    signature="drafts rejected",
+                    aftermath=aftermath,
+                )
+            )
+
+    def otherwise(self) -> tuple[Verdict, str]:
+        usual = min(self._canary_rates) if self._canary_rates else median(self._usual or [-1])
+        if usual < 0:
+            return Verdict.UNKNOWN, "neither the metrics nor the log showed drafts"
+        if self._crowded:
+            return Verdict.UNKNOWN, CROWDED
+        if usual < USEFUL or self._low or self.docket.cases:
+            return Verdict.UNKNOWN, "acceptance was low, but not shown to have collapsed"
+        return Verdict.PASS, f"acceptance held, from {usual:.0%} at first"

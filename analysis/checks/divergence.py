@@ -1,0 +1,298 @@
+"""`divergence`: the same prompt gives other probabilities, by more than this server's rounding.
+
+The reference is always the request uncached and alone. Against it stand a cache hit, a batch, a
+later run, and decoding, which is checked by prefilling the reply's own first tokens.
+"""
+
+from collections import Counter, OrderedDict, deque
+from dataclasses import dataclass
+from statistics import fmean
+
+from analysis.checks.base import CROWDED, Check, Result, Verdict, quoted
+from analysis.comparison import compare, parting
+from analysis.exchanges import Exchange
+from analysis.inquiry import Inquiry, Urgency, ask, uncached
+from analysis.noise import ENOUGH, KEPT, Noise, Reading, Way
+from analysis.record import RunInfo
+from workloads import probes
+
+CONTROL_SECONDS = 2  # Of prefill: a dearer reply is not recomputed as a matter of routine.
+CUTS = (1, 7, 14, 1, 4, 11)  # Where a reply is cut, to be continued by a prefill.
+MAX_LATEST = 256
+GATED = 8  # Comparisons before `--max-kl` speaks, unless the run ends first.
+# Without logprobs, only replies that nearly always part at the first word are told from near ties.
+EARLY_CHARS, EARLY_PROMPTS, EARLY_SHARE = 8, 10, 0.9
+WORDS = {
+    Way.STEADY: ("sent twice in the same way", "its last run"),
+    Way.RERUN: ("sent again", "its first run"),
+    Way.BATCHED: ("in a batch", "alone"),
+    Way.DECODE: ("decoded", "a prefill of the same tokens"),
+    Way.PROMPT_HIT: ("after a cache hit", "a cold recompute"),
+    Way.GENERATED_HIT: ("after a cache hit on generated text", "a cold recompute"),
+}
+UNTRIED = {
+    Way.RERUN: "too few requests were repeated",
+    Way.BATCHED: "too few replies from a batch could be held against one made alone",
+    Way.DECODE: "no reply could be continued token for token by a raw completion",
+    Way.PROMPT_HIT: "too few cache hits were proven and recomputed",
+    Way.GENERATED_HIT: "too few cache hits on generated text were proven and recomputed",
+}
+
+
+@dataclass(frozen=True)
+class Pair:
+    subject: Exchange
+    reference: Exchange
+    reading: Reading
+    skip: int
+
+
+class Divergence(Check):
+    name = "divergence"
+
+    def boot(self) -> None:
+        self._noise = Noise()
+        self._latest: OrderedDict[bytes, Exchange] = OrderedDict()  # By prompt, of lone runs.
+        self._worst: dict[Way, deque[Pair]] = {way: deque(maxlen=8) for way in Way}
+        # For replies without logprobs: by prompt, where the text parted.
+        self._partings: dict[Way, dict[bytes, int | None]] = {way: {} for way in Way}
+        self._cuts = 0
+        self._continuable = self._crowded = False
+
+    def __init__(self, info: RunInfo) -> None:
+        super().__init__(info)
+        self._max_kl: float | None = info.options.get("max_kl")
+        self._failed: dict[Way, str] = {}
+
+    def review(self, exchange: Exchange) -> None:
+        request = exchange.request
+        if not (exchange.is_subject and request.greedy) or request.tools:
+            return
+        self._crowded |= exchange.crowded
+        way = self._way_of(exchange)
+        latest = self._remember(exchange)
+        steady = latest is not None and self._alike(latest, exchange)
+        if latest and steady:
+            self._compare(Way.STEADY, exchange, latest)
+        if exchange.first and not (steady and latest is exchange.first):
+            self._compare(way, exchange, exchange.first)
+        elif way is not Way.RERUN and self._is_worth_a_control(exchange):
+            topic = f"divergence/{way}: {request.tag}"
+            self.docket.open(topic, exchange, self._recompute(way, exchange), Urgency.ROUTINE)
+        if way is Way.RERUN and exchange.first is None and self._is_decoded_plainly(exchange):
+            self.docket.open(
+                "divergence/decode", exchange, self._prefill(exchange), Urgency.ROUTINE
+            )
+
+    @staticmethod
+    def _way_of(exchange: Exchange) -> Way:
+        if not exchange.hit:
+            return Way.RERUN if exchange.alone else Way.BATCHED
+        parent, request = exchange.parent, exchange.request
+        if parent and parent.request.code_word == request.code_word and parent.key != exchange.key:
+            prompt, cached = parent.reply.prompt_tokens or 0, exchange.reply.cached_tokens or 0
+            if prompt < cached <= prompt + parent.reply.generated:
+                return Way.GENERATED_HIT
+        return Way.PROMPT_HIT
+
+    def _remember(self, exchange: Exchange) -> Exchange | None:
+        if not exchange.alone:
+            return None
+        latest = self._latest.pop(exchange.key, None)
+        self._latest[exchange.key] = exchange
+        if len(self._latest) > MAX_LATEST:
+            self._latest.popitem(last=False)
+        return latest
+
+    def _alike(self, earlier: Exchange, later: Exchange) -> bool:
+        """Whether the cache did the same for both."""
+        if self.profile.cold_switch and earlier.request.cold and later.request.cold:
+            return True
+        if later.reply.cached_tokens is not None:
+            return earlier.reply.cached_tokens == later.reply.cached_tokens
+        return earlier.first is not None and later.id == earlier.id + 1
+
+    def _is_worth_a_control(self, exchange: Exchange) -> bool:
+        seconds = (exchange.reply.prompt_tokens or 0) / (self.profile.prefill_rate or 100)
+        cheap = seconds <= CONTROL_SECONDS or exchange.number % 16 == 0
+        own = bool(exchange.request.code_word) or bool(exchange.reply.tokens)
+        return bool(self.profile.cold_switch) and cheap and own and not exchange.first
+
+    @staticmethod
+    def _is_decoded_plainly(exchange: Exchange) -> bool:
+        request = exchange.request
+        forced = {"min_tokens", "ignore_eos"} & request.params.keys()
+        return isinstance(request.prompt, str) and len(exchange.reply.tokens) > 4 and not forced
+
+    def _recompute(self, way: Way, subject: Exchange) -> Inquiry:
+        control = yield from ask("uncached and alone", uncached(subject, self.profile))
+        if not control.hit:
+            self._compare(way, subject, control)
+
+    def _prefill(self, subject: Exchange) -> Inquiry:
+        cut = min(CUTS[self._cuts % len(CUTS)], len(subject.reply.tokens) - 2)
+        self._cuts += 1
+        for count in dict.fromkeys((cut, 1 if not self._continuable else cut)):
+            rest = len(subject.reply.tokens) - count
+            request = probes.continued(self.profile, subject.request, subject.reply, count, rest)
+            if request is None:
+                continue
+            request.cold = True
+            control = yield from ask(f"prefilled to token {count}", request)
+            if probes.continues(subject.reply, control.reply, count):
+                self._compare(Way.DECODE, subject, control, count)
+
+    def _compare(self, way: Way, subject: Exchange, reference: Exchange, skip: int = 0) -> None:
+        positions = compare(subject.reply, reference.reply, skip).positions
+        if not subject.reply.tokens and not reference.reply.tokens:
+            self._compare_texts(way, subject, reference)
+        if (reading := self._noise.read(way, subject.key, positions)) is None:
+            return
+        if way is Way.DECODE:
+            # If not even the next token ever agrees, the prefill was not of the same tokens.
+            self._continuable |= positions[0].shift < 0.5
+        if self.profile.cold_switch or way is not Way.DECODE or reference.reply.cached_tokens == 0:
+            self._noise.paths.add(way)
+        self._noise.readings[way].append(reading)
+        pair, worst = Pair(subject, reference, reading, skip), self._worst[way]
+        if not worst or reading.peak > 0.5 * max(p.reading.peak for p in worst):
+            worst.append(pair)
+        # Every way, as this reading may be the calibration that another was waiting for.
+        for each in Way:
+            if each is way and way in self._failed and reading.peak > self._noise.limit(way):
+                self._accuse(way, pair)
+            elif each not in self._failed and (each is way or len(self._noise.readings[way]) < 12):
+                self._weigh(each, GATED)
+
+    def _is_judged(self, way: Way) -> bool:
+        lone = way is not Way.BATCHED or not self._crowded
+        return (
+            bool(self._noise.repeatable) and lone and (way is not Way.DECODE or self._continuable)
+        )
+
+    def _weigh(self, way: Way, gated: int) -> None:
+        noise, readings = self._noise, self._noise.readings[way]
+        if not readings:
+            return
+        worst = max(self._worst[way], key=lambda pair: pair.reading.peak)
+        kl = fmean(reading.kl for reading in readings)
+        if self._is_judged(way) and (noise.outliers(way) or noise.drifts(way)):
+            self._accuse(way, worst)
+        elif self._max_kl is not None and len(readings) >= gated and kl > self._max_kl:
+            if way is not Way.DECODE or self._continuable:
+                how, against = WORDS[way]
+                words = (
+                    f"Replies {how} differ from {against} by a mean KL of {kl:.2g} over "
+                    f"{len(readings)} comparisons, and --max-kl allows {self._max_kl:g}."
+                )
+                self._failed[way] = words
+                self.report(worst.subject, words, f"{way} over max-kl")
+
+    def _accuse(self, way: Way, pair: Pair) -> None:
+        noise, reading, (how, against) = self._noise, pair.reading, WORDS[way]
+        limit = min(noise.limit(way), reading.peak / 2)
+        beyond = sum(other.peak > limit for other in noise.readings[way])
+        words = (
+            f"A reply {how} differs from {against}: logprobs moved by up to {reading.peak:.2g} "
+            f"nats, where this server's noise is {noise.level(way):.2g} (mean KL {reading.kl:.2g}, "
+            f"top-5 agreement {reading.agreement:.0%}). {beyond} of {len(noise.readings[way])} "
+            f"such comparisons stood out.{_texts(pair)}"
+        )
+
+        def shows(other: Exchange) -> bool:
+            same = other.key == pair.subject.key
+            reference, skip = (pair.reference, pair.skip) if same else (other.first, 0)
+            positions = compare(other.reply, reference.reply, skip).positions if reference else []
+            return any(position.shift > limit for position in positions)
+
+        self._failed.setdefault(way, words)
+        self.report(pair.subject, words, Way.RERUN if way is Way.STEADY else way, shows)
+
+    def _compare_texts(self, way: Way, subject: Exchange, reference: Exchange) -> None:
+        partings, texts = self._partings[way], (subject.reply.said, reference.reply.said)
+        if min(map(len, texts)) < EARLY_CHARS:
+            return
+        partings.pop(subject.key, None)
+        partings[subject.key] = parting(*texts)
+        if len(partings) > KEPT:
+            del partings[next(iter(partings))]
+        recent = list(partings.values())[-EARLY_PROMPTS:]
+        early = sum(at is not None and at < EARLY_CHARS for at in recent)
+        steady = Counter(at is None for at in self._partings[Way.STEADY].values())
+        repeatable = steady[True] >= ENOUGH and not steady[False]
+        if repeatable and early >= EARLY_SHARE * EARLY_PROMPTS and recent[-1] is not None:
+            how, against = WORDS[way]
+            words = (
+                f"{early} of the last {len(recent)} replies {how} differ from {against} from the "
+                f"first word, though the server repeats itself otherwise: {quoted(texts[0])} "
+                f"against {quoted(texts[1])}."
+            )
+
+            def shows(other: Exchange) -> bool:
+                first = reference if other.key == subject.key else other.first
+                return bool(first and parting(other.reply.said, first.reply.said) is not None)
+
+            self._failed.setdefault(way, words)
+            self.report(subject, words, way, shows)
+
+    def finish(self) -> None:
+        for way in Way:
+            if way not in self._failed:
+                self._weigh(way, 1)
+
+    def results(self) -> list[Result]:
+        return [self._result(way) for way in reversed(Way) if way is not Way.STEADY]
+
+    def _result(self, way: Way) -> Result:
+        ways = (way, Way.STEADY) if way is Way.RERUN else (way,)
+        readings = [reading for each in ways for reading in self._noise.readings[each]]
+        name, figures, measured = f"divergence/{way}", {}, ""
+        if readings:
+            figures = {
+                "comparisons": len(readings),
+                "kl": fmean(reading.kl for reading in readings),
+                "top5_agreement": fmean(reading.agreement for reading in readings),
+                "peak_shift": max(reading.peak for reading in readings),
+                "allowed_shift": self._noise.limit(way),
+            }
+            measured = (
+                f"mean KL {figures['kl']:.2g} and top-5 agreement {figures['top5_agreement']:.0%} "
+                f"in {len(readings)} comparisons"
+            )
+        if failed := [self._failed[each] for each in ways if each in self._failed]:
+            return Result(name, Verdict.FAIL, failed[0], figures)
+        doubt = self._doubt(way, len(readings))
+        partings = [at for each in ways for at in self._partings[each].values()]
+        if not readings and len(partings) >= ENOUGH and partings.count(None) == len(partings):
+            return Result(name, Verdict.PASS, f"the same text for {len(partings)} prompts")
+        if doubt:
+            return Result(
+                name, Verdict.UNKNOWN, f"{doubt} ({measured})" if readings else doubt, figures
+            )
+        return Result(name, Verdict.PASS, measured, figures)
+
+    def _doubt(self, way: Way, count: int) -> str | None:
+        hit = way in (Way.PROMPT_HIT, Way.GENERATED_HIT)
+        if hit and not count and not self.profile.cache_block:
+            return "no cache hit was proven"
+        if not (self.profile.logprobs or self.profile.raw_logprobs):
+            return "the server gives no logprobs"
+        if self._noise.repeatable is False:
+            return "the server does not repeat itself, even alone"
+        if way is Way.BATCHED and self._crowded:
+            return CROWDED
+        if count < ENOUGH or not self._is_judged(way):
+            return UNTRIED[way]
+        limit = self._noise.limit(way)
+        if beyond := sum(reading.peak > limit for reading in self._noise.readings[way]):
+            return f"{beyond} stood out from the noise, too few to tell a fault from its tail"
+        return None
+
+
+def _texts(pair: Pair) -> str:
+    ours = pair.subject.reply.said[len("".join(pair.subject.reply.tokens[: pair.skip])) :]
+    theirs = pair.reference.reply.said
+    if (at := parting(ours, theirs)) is None:
+        return ""
+    start = max(0, at - 30)
+    return f" It says {quoted(ours, start)} in place of {quoted(theirs, start)}."

@@ -1,0 +1,79 @@
+"""`leak`: a reply holds the code word of another conversation."""
+
+import math
+import re
+
+from analysis.checks.base import Check, Verdict, quoted
+from analysis.exchanges import Exchange
+from analysis.record import Item, RunInfo, Started
+from workloads.text import codewords
+
+REMEMBERED = 2000
+CHANCE = 1e-4  # That a model which makes code words up hits this many real ones.
+_HINT = re.compile(r"-\d{4}")
+
+
+class Leak(Check):
+    name = "leak"
+
+    def __init__(self, info: RunInfo) -> None:
+        super().__init__(info)
+        self._planted: dict[str, int] = {}  # The last request that held each.
+        self._strangers: dict[str, None] = {}  # Words that replies have had, and not as their own.
+        self._expected = 0.0
+        self._leaked: set[str] = set()
+        self._judged = 0
+
+    def feed(self, item: Item) -> None:
+        if isinstance(item, Started) and (word := item.request.code_word):
+            self._planted.pop(word, None)
+            self._planted[word] = item.id
+            if len(self._planted) > REMEMBERED:
+                del self._planted[next(iter(self._planted))]
+
+    def _foreign(self, exchange: Exchange) -> list[str]:
+        request, said = exchange.request, exchange.reply.said
+        words = codewords.CODE_WORD.findall(said) if _HINT.search(said) else ()
+        others = [word for word in dict.fromkeys(words) if word != request.code_word]
+        asked = str((request.messages, request.prompt)) if others else ""
+        return [word for word in others if word not in asked]
+
+    def _shows(self, exchange: Exchange) -> bool:
+        return any(word in self._planted for word in self._foreign(exchange))
+
+    def review(self, exchange: Exchange) -> None:
+        self._judged += bool(exchange.reply.said and len(self._planted) > 1)
+        for word in self._foreign(exchange):
+            if word not in self._strangers:
+                self._expected += len(self._planted) / codewords.COUNT
+                self._strangers[word] = None
+                if len(self._strangers) > REMEMBERED:
+                    del self._strangers[next(iter(self._strangers))]
+            if word in self._planted:
+                if len(self._leaked) < REMEMBERED:
+                    self._leaked.add(word)
+                if _at_least(len(self._leaked), self._expected) < CHANCE:
+                    self._accuse(exchange, word)
+
+    def _accuse(self, exchange: Exchange, word: str) -> None:
+        said = exchange.reply.said
+        words = (
+            f"A reply holds {word}, the code word of another conversation (request "
+            f"{self._planted[word]}): {quoted(said, max(0, said.find(word) - 60))}."
+        )
+        self.report(exchange, words, "another's code word", self._shows)
+
+    def otherwise(self) -> tuple[Verdict, str]:
+        if not self._judged:
+            return Verdict.UNKNOWN, "fewer than two conversations had a code word"
+        if self._leaked:
+            return Verdict.UNKNOWN, "a reply held another's code word, which may have been a guess"
+        return Verdict.PASS, f"no other conversation's code word in {self._judged:,} replies"
+
+
+def _at_least(count: int, expected: float) -> float:
+    """Chernoff's bound on the Poisson tail, and for one event the tail itself."""
+    if count <= expected:
+        return 1
+    bound = math.exp(count - expected + count * math.log(expected / count))
+    return min(bound, expected)

@@ -1,0 +1,50 @@
+"""The findings and results of a user's own checks, as they were recorded.
+
+Nothing named in a run folder is ever executed, so those checks run live only.
+"""
+
+import msgspec
+
+from analysis.checks.base import Check, Finding, Result
+from analysis.record import Item, RunInfo
+from monitors.types import Event
+
+SOURCE = "check"
+
+
+def finding_event(finding: Finding) -> Event:
+    data = {"kind": finding.kind, "signature": finding.signature, "request": finding.request}
+    return Event(SOURCE, "finding", str(finding.summary), data)
+
+
+def result_event(result: Result) -> Event:
+    return Event(SOURCE, "result", str(result.reason), msgspec.to_builtins(result))
+
+
+class Recorded(Check):
+    name = "own checks"
+
+    def __init__(self, info: RunInfo) -> None:
+        super().__init__(info)
+        self._results: dict[str, Result] = {}
+
+    def feed(self, item: Item) -> None:
+        if not isinstance(item, Event) or item.source != SOURCE:
+            return
+        if item.kind == "result":
+            result = msgspec.convert(item.data, Result)
+            self._results[result.name] = result
+        else:
+            request = item.data.get("request")
+            self.findings.append(
+                Finding(
+                    kind=str(item.data.get("kind")),
+                    t=item.t,
+                    summary=item.text,
+                    signature=str(item.data.get("signature")),
+                    request=request if isinstance(request, int) else None,
+                )
+            )
+
+    def results(self) -> list[Result]:
+        return list(self._results.values())

@@ -1,0 +1,69 @@
+"""From findings to the faults that a summary lists."""
+
+from msgspec import Struct
+
+from analysis import evidence
+from analysis.aftermath import Aftermath
+from analysis.checks.base import Finding
+from analysis.evidence import Entry
+from analysis.incidents import FATAL, Incident, is_ignored, sort_out
+from analysis.placement import Placement, place
+from analysis.record import Record
+from monitors.types import Event
+
+
+class Fault(Struct, kw_only=True):
+    kind: str
+    signature: str
+    summary: str
+    seconds: float  # Since the run began.
+    found_seconds: float  # When there was enough to say so.
+    count: int = 1  # With its repeats, in a soak that went on.
+    aftermath: Aftermath
+    placement: Placement
+    evidence: list[Entry]
+    excerpts: dict[str, str]  # The log's tail, and the stacks of a hung server.
+
+
+def list_faults(
+    findings: list[Finding], events: list[Event], record: Record
+) -> tuple[list[Fault], list[Fault], list[Event]]:
+    """Those that count, those that are ignored, and the events that belong to neither."""
+    options = record.info.options
+    ignore = options.get("ignore") or ()
+    incidents = sort_out(findings, events, ignore, went_on=bool(options.get("keep_going")))
+    faults: list[Fault] = []
+    ignored: list[Fault] = []
+    firsts: dict[str, Fault] = {}
+    used: set[int] = set()
+    for at, incident in enumerate(incidents, 1):
+        until = next((i.onset for i in incidents[at:] if i.onset > incident.end), float("inf"))
+        own = [e for e in evidence.events_of(incident, events, until) if id(e) not in used]
+        used.update(map(id, own))
+        cause, kind, signature = incident.cause, incident.kind, incident.signature
+        set_aside = is_ignored(cause, kind, ignore)
+        each = kind not in FATAL and (set_aside or options.get("keep_going"))
+        count = len(incident.findings) if each else 1
+        if signature in firsts and record.info.command != "watch":
+            firsts[signature].count += count
+            continue
+        firsts[signature] = fault = _fault(incident, own, record, count)
+        (ignored if set_aside else faults).append(fault)
+    return faults, ignored, [event for event in events if id(event) not in used]
+
+
+def _fault(incident: Incident, events: list[Event], record: Record, count: int) -> Fault:
+    origin, cause = record.info.origin, incident.cause
+    fatal = incident.kind in FATAL
+    return Fault(
+        kind=incident.kind,
+        signature=incident.signature,
+        summary=cause.summary,
+        seconds=round(min(incident.onset, cause.happened or incident.onset) - origin, 3),
+        found_seconds=round(min(finding.t for finding in incident.findings) - origin, 3),
+        count=count,
+        aftermath=Aftermath() if fatal else cause.aftermath,
+        placement=place(incident, record.requests(), record.info),
+        evidence=evidence.evidence(incident, events, origin),
+        excerpts={event.kind: event.text for event in events if event.kind in evidence.EXCERPTS},
+    )

@@ -1,0 +1,136 @@
+"""`repro selftest`: the scorecard. It knows the defects' names; the soaks that it runs do not."""
+
+import signal
+import sys
+from collections import Counter
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from repro.cli import values
+from repro.cli.report import FailureError
+from repro.engine.defects.catalogue import CONTROLS, DEFECTS
+
+if TYPE_CHECKING:
+    from repro.harness.scorecard import Row
+
+SEEDS = click.IntRange(0, 1000)
+INTERRUPTED = 3
+
+
+@click.command(context_settings={"show_default": True})
+@click.option(
+    "--only",
+    type=values.NAMES,
+    help="These defects and controls, with commas.  [default: all]",
+)
+@click.option("--seeds", type=SEEDS, default=1, metavar="N", help="Soaks of each defect.")
+@click.option("--control-seeds", type=SEEDS, default=1, metavar="N", help="Soaks of each control.")
+@click.option("--duration", type=values.DURATION, default="120s", help="The most for a defect.")
+@click.option("--control-duration", type=values.DURATION, default="60s", help="For a control.")
+@click.option(
+    "--out",
+    type=click.Path(file_okay=False, path_type=Path),
+    default="runs/selftest",
+    help="Holds each run and the scorecard. Given again, it resumes.",
+)
+@click.argument("flags", nargs=-1, metavar="[-- ENGINE FLAGS]")
+def selftest(
+    only: tuple[str, ...] | None,
+    seeds: int,
+    control_seeds: int,
+    duration: float,
+    control_duration: float,
+    out: Path,
+    flags: tuple[str, ...],
+) -> None:
+    """Soak every planted defect and harmless control, and print the scorecard.
+
+    Exits 1 unless each defect is found on four in five of its seeds and every control is clean.
+    """
+    from analysis.record import RecordError
+    from analysis.wording import printable
+    from repro.harness import scorecard
+    from repro.harness.scorecard import Case
+
+    cases = [
+        Case(name, ("--defect", name, *defect.flags), defect.shows_as, duration, seeds)
+        for name, defect in DEFECTS.items()
+    ]
+    cases += [
+        Case(name, given, (), control_duration, control_seeds) for name, given in CONTROLS.items()
+    ]
+    if unknown := {*(only or ())} - {case.name for case in cases}:
+        names = ", ".join(case.name for case in cases)
+        raise click.UsageError(
+            f"There is no defect or control `{min(unknown)}`. There are: {names}."
+        )
+    if not (cases := [case for case in cases if case.seeds and (not only or case.name in only)]):
+        raise click.UsageError("That leaves nothing to soak. Raise --seeds or --control-seeds.")
+    by_name, interrupted = {case.name: case for case in cases}, False
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        settings = {"duration": duration, "control-duration": control_duration, "flags": flags}
+        card = scorecard.open_card(out, dict(settings))
+        left = [(row.case.seeds - len(row.trials), row.case) for row in scorecard.rows(card, cases)]
+        minutes = sum(count * case.seconds for count, case in left) / 60
+        click.echo(
+            f"{sum(count for count, _ in left)} soaks to run, in {minutes:.0f} min of traffic at most."
+        )
+        try:
+            for trial in scorecard.run_missing(card, cases, out, flags):
+                found = f"{trial.kind} after {trial.seconds} s" if trial.kind else trial.verdict
+                wrong = "" if scorecard.is_right(by_name[trial.case], trial) else "  WRONG"
+                click.echo(f"{trial.case}, seed {trial.seed}: {found}{wrong}")
+        except KeyboardInterrupt:
+            interrupted = True
+    except RecordError as error:
+        raise FailureError(printable(str(error))) from error
+    rows = scorecard.rows(card, cases)
+    _print([row for row in rows if row.trials])
+    click.echo(f"{'Interrupted; the same command resumes. ' * interrupted}The runs are in {out}.")
+    sys.exit(INTERRUPTED if interrupted else int(not all(row.passes for row in rows)))
+
+
+def _print(rows: "list[Row]") -> None:
+    defects, controls = [r for r in rows if r.case.kinds], [r for r in rows if not r.case.kinds]
+    if defects:
+        head = ("Defect", "Found", "As", "Tokens", "Seconds", "Exit status or HTTP error")
+        _table([head, *map(_defect, defects)])
+    if controls:
+        _table([("Control", "Clean", "Otherwise"), *map(_control, controls)])
+    plainly = sum(any(trial.seen_plainly for trial in row.trials) for row in defects)
+    click.echo(
+        f"\nFound {sum(row.passes for row in defects)} of {len(defects)} defects; exit status and "
+        f"HTTP errors alone would have shown {plainly}. "
+        f"{sum(len(row.right) for row in controls)} of "
+        f"{sum(len(row.trials) for row in controls)} soaks of controls were clean."
+    )
+
+
+def _defect(row: "Row") -> tuple[str, ...]:
+    kinds = Counter(trial.kind or "missed" for trial in row.trials).most_common()
+    tokens, seconds = row.usual(lambda trial: trial.tokens), row.usual(lambda trial: trial.seconds)
+    return (
+        row.case.name,
+        f"{len(row.right)} of {len(row.trials)}",
+        ", ".join(f"{kind} {count}" if len(kinds) > 1 else kind for kind, count in kinds),
+        "" if tokens is None else f"{tokens:,.0f}",
+        "" if seconds is None else f"{seconds:.0f}",
+        f"{sum(trial.seen_plainly for trial in row.trials)} of {len(row.trials)}",
+    )
+
+
+def _control(row: "Row") -> tuple[str, ...]:
+    others = {trial.kind or trial.verdict for trial in row.trials if trial not in row.right}
+    return row.case.name, f"{len(row.right)} of {len(row.trials)}", ", ".join(sorted(others))
+
+
+def _table(lines: list[tuple[str, ...]]) -> None:
+    """In Markdown, padded to read as well on a terminal."""
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    click.echo()
+    for line in (lines[0], tuple("-" * width for width in widths), *lines[1:]):
+        cells = (cell.ljust(width) for cell, width in zip(line, widths, strict=True))
+        click.echo(f"| {' | '.join(cells)} |")

@@ -1,0 +1,61 @@
+"""Sends the probes that the checks ask for, while nothing else of ours runs."""
+
+import time
+from collections import Counter
+from collections.abc import Callable
+
+from analysis.inquiry import Case, Urgency
+from analysis.record import Control
+from repro.harness.run import Run
+from repro.harness.tasks import together
+from repro.harness.traffic import Lane, Traffic
+from workloads import probes
+
+# The share of the run's time beyond which no inquiry of this urgency is begun.
+SHARES = {Urgency.ROUTINE: 0.35, Urgency.SUSPECT: 0.6, Urgency.AFTERMATH: float("inf")}
+
+
+class Controls:
+    def __init__(self, run: Run, traffic: Traffic) -> None:
+        self._run, self._traffic = run, traffic
+        self._seconds = 0.0
+        self._served: Counter[str] = Counter()  # By topic, so that each gets its turn.
+        self._unanswered: set[Control] = set()
+
+    async def serve(
+        self,
+        go_on: Callable[[], bool],
+        elapsed: Callable[[], float] = lambda: float("inf"),
+        left: float = float("inf"),
+        least: Urgency = Urgency.ROUTINE,
+    ) -> None:
+        """`left` is the time in which a probe's prompts must fit."""
+        while go_on() and (case := self._next(elapsed(), left, least)):
+            control, probe, began = case.control, case.probe, time.monotonic()
+            self._served[case.topic] += not case.begun
+            case.answers.clear()
+            lanes = [Lane("control", probes.in_turn([each]), control) for each in probe.requests]
+            await together(self._traffic.advance(lane, go_on) for lane in lanes)
+            self._seconds += time.monotonic() - began
+            if go_on() and case.probe is probe and case in self._run.cases:
+                self._unanswered.add(control)  # The server stayed busy.
+
+    def _next(self, elapsed: float, left: float, least: Urgency) -> Case | None:
+        rate = self._traffic.profile.prefill_rate or 100
+
+        def is_due(case: Case) -> bool:
+            seconds = sum(request.prompt_estimate for request in case.probe.requests) / rate
+            within = case.begun or self._seconds + seconds <= SHARES[case.urgency] * elapsed
+            fits = case.urgency >= least and seconds < left
+            return within and fits and case.control not in self._unanswered
+
+        return min(
+            filter(is_due, self._run.cases),
+            key=lambda case: (
+                -case.urgency,
+                not case.begun,
+                self._served[case.topic],
+                -case.subject,
+            ),
+            default=None,
+        )

@@ -1,0 +1,111 @@
+"""The workloads and checks of a run: the built-in ones, the user's files, and the user's code."""
+
+import contextlib
+import runpy
+import traceback
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from analysis.checks.base import Check
+from analysis.incidents import KINDS
+from analysis.judge import RESULT_NAMES
+from repro.harness.options import Options, SetupError
+from workloads import prompt_file, trace
+from workloads.catalogue import MIX, Workload
+from workloads.saved import InputError
+from workloads.types import Plan, Request, Script, Waves
+
+
+def workloads(options: Options) -> list[Workload]:
+    """With a file of traffic and no `--workload`, only that file is sent."""
+    chosen = []
+    try:
+        if options.trace:
+            chosen.append(Workload("trace", trace.load(Path(options.trace)).waves))
+        if options.prompts:
+            loaded = prompt_file.load(Path(options.prompts), options.shots)
+            chosen.append(Workload("prompts", partial(loaded.waves, raw=options.raw), once=True))
+    except InputError as error:
+        raise SetupError(str(error)) from error
+    chosen += [_own_workload(Path(name)) for name in options.workload if name.endswith(".py")]
+    everything = "all" in options.workload or not (options.workload or chosen)
+    for workload in MIX:
+        if workload.stressful and options.gentle:
+            if workload.name in options.workload:
+                raise SetupError(
+                    f"`{workload.name}` would harm the other users of a --url server. Add --stress."
+                )
+        elif everything or workload.name in options.workload:
+            chosen.append(workload)
+    return chosen
+
+
+def checks(options: Options) -> list[type[Check]]:
+    """The user's own. Also makes sure that `--require` and `--ignore` name things that exist."""
+    own = [check for name in options.check for check in _own_checks(Path(name))]
+    names = [*RESULT_NAMES, *(check.name for check in own)]
+    if len(set(names)) < len(names):
+        raise SetupError("Two checks have the same name. Give yours another.")
+    kinds = [*KINDS, *(check.name.partition("/")[0] for check in own)]
+    for name in options.require:
+        if name not in (*names, *kinds):
+            raise SetupError(
+                f"--require: there is no check `{name}`. There are: {', '.join(names)}."
+            )
+    for pattern in options.ignore:
+        if pattern.partition(":")[0] not in kinds:
+            raise SetupError(
+                f"--ignore takes a kind, or a signature such as `error:stream cut`, and "
+                f"`{pattern}` is neither. The kinds are: {', '.join(kinds)}."
+            )
+    return own
+
+
+@contextlib.contextmanager
+def _blaming(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise SetupError(f"{path}: {error}") from error
+    except Exception as error:
+        lines = [
+            f.lineno for f in traceback.extract_tb(error.__traceback__) if f.filename == str(path)
+        ]
+        where = f", line {lines[-1]}" if lines else ""
+        raise SetupError(f"{path}{where}: {type(error).__name__}: {error}") from error
+
+
+def _run(path: Path) -> dict[str, Any]:
+    with _blaming(path):
+        return runpy.run_path(str(path), run_name=f"repro_own_{path.stem}")
+
+
+def _own_checks(path: Path) -> list[type[Check]]:
+    classes = [v for v in _run(path).values() if isinstance(v, type) and issubclass(v, Check)]
+    if found := [check for check in classes if isinstance(vars(check).get("name"), str)]:
+        return found
+    raise SetupError(f"{path} has no subclass of repro.api.Check with a `name`.")
+
+
+def _own_workload(path: Path) -> Workload:
+    waves: Callable[[Plan], Waves] | None = _run(path).get("waves")
+    if not callable(waves):
+        raise SetupError(f"{path} has no function `waves(plan)`.")
+
+    def guarded_script(script: Script) -> Script:
+        with _blaming(path), contextlib.suppress(StopIteration):
+            request = next(script)
+            while isinstance(request, Request):
+                request = script.send((yield request))
+            raise TypeError(f"a script yields a Request, not {type(request).__name__}")
+
+    def guarded(plan: Plan) -> Waves:
+        with _blaming(path):
+            for wave in waves(plan):
+                if not isinstance(wave, list | tuple):
+                    raise TypeError(f"`waves` yields lists of scripts, not {type(wave).__name__}")
+                yield [guarded_script(script) for script in wave]
+
+    return Workload(path.stem, guarded)

@@ -1,0 +1,93 @@
+"""The API's features: tools, structured output, stop strings, seeds, whole replies, idle gaps."""
+
+from random import Random
+
+from msgspec.structs import replace
+
+from workloads import probes
+from workloads.text import prompts
+from workloads.text.toolbox import TOOLS
+from workloads.text.words import fill
+from workloads.types import PROBE, Json, Outcome, Plan, Request, Script, Waves
+
+ROUNDS = 4
+SEEDED_TOKENS = 96
+# Connections time out, caches expire and models are unloaded at about these ages.
+IDLE_SECONDS = (10, 70, 330)
+IDLE_SHARE = 1 / 40  # Of the soak's age, for one gap.
+SCHEMA = {
+    "type": "object",
+    "properties": {"service": {"enum": ["billing", "search"]}, "healthy": {"type": "boolean"}},
+    "required": ["service", "healthy"],
+    "additionalProperties": False,
+}
+STRUCTURED = {
+    "response_format": {
+        "type": "json_schema",
+        "json_schema": {"name": "status", "strict": True, "schema": SCHEMA},
+    }
+}
+
+
+def waves(plan: Plan) -> Waves:
+    rng = Random(f"{plan.seed}/protocol")
+    works: dict[str, bool] = {}
+    for _ in range(ROUNDS):
+        yield [_seeded(plan, rng)]
+        yield [_features(plan, rng, works)]
+        yield [_seeded(plan, rng)]
+    if gaps := [gap for gap in IDLE_SECONDS if gap <= plan.age * IDLE_SHARE]:
+        request = probes.recall(plan.profile, rng, "before_idle", 200)
+        yield [probes.in_turn([request, replace(request, tag="after_idle", wait=rng.choice(gaps))])]
+
+
+def _seeded(plan: Plan, rng: Random) -> Script:
+    tokens = SEEDED_TOKENS // (4 if plan.slow else 1)
+    request = probes.essay(plan.profile, rng, "seeded", tokens)
+    sampling: Json = {"temperature": 1.0, "seed": rng.getrandbits(31)}
+    request = replace(probes.with_params(request, sampling), cold=True)
+    return probes.in_turn([request] * (2 if plan.profile.cold_switch else 3))
+
+
+def _features(plan: Plan, rng: Random, works: dict[str, bool]) -> Script:
+    profile = plan.profile
+
+    def trying(feature: str, request: Request) -> Script:
+        """The first use only asks whether the server has the feature."""
+        if feature not in works:
+            reply = yield replace(request, tag=PROBE)
+            works[feature] = reply.outcome is Outcome.COMPLETED
+        elif works[feature]:
+            yield replace(request, tag=feature)
+
+    def both_ways(request: Request) -> Script:
+        request = replace(request, cold=True, logprobs=0)
+        yield request
+        yield from trying("unstreamed", replace(request, stream=False))
+
+    plain = replace(probes.essay(profile, rng, "plain", 32), cold=True, logprobs=0)
+    reply = yield plain
+    yield from trying("unstreamed", replace(plain, stream=False))
+    text = probes.answer_of(reply)
+    if len(text) >= 40:
+        # One word, and then a string that begins and ends inside tokens.
+        words, at = text.split(), rng.randint(12, len(text) - 16)
+        for stop in (words[len(words) // 2], text[at : at + 11]):
+            if stop.strip() and "\ufffd" not in stop:
+                yield from trying("stop", probes.with_params(plain, {"stop": [stop]}))
+    if not profile.chat:
+        return
+    status = probes.chat(profile, "Give the status of the billing service as JSON.", "", 48)
+    yield from trying("structured", probes.with_params(replace(status, logprobs=0), STRUCTURED))
+    wide = probes.chat(profile, "Repeat this exactly: naïve café, 你好, Привет, 🙂.", "plain", 24)
+    if rng.random() < 0.5:
+        yield from both_ways(wide)
+    if profile.tools:
+        tools = rng.sample(TOOLS, 2)
+        call = probes.chat(profile, fill(tools[0].ask, rng), "tools", 64)
+        system = {"role": "system", "content": prompts.system_prompt(2)}
+        call = replace(call, messages=[system, *call.messages], tools=[t.schema for t in tools])
+        call.prompt_estimate += 400
+        yield from both_ways(call)
+        forced = probes.with_params(replace(call, logprobs=0), {"tool_choice": "required"})
+        yield from trying("forced_tool", forced)

@@ -1,0 +1,110 @@
+"""Comes back to text that the server has cached, in each way that agents do. One at a time."""
+
+from collections.abc import Callable
+from random import Random
+
+from msgspec.structs import replace
+
+from workloads import probes
+from workloads.text import codewords
+from workloads.types import Outcome, Plan, Profile, Request, Script, Waves
+
+ROUNDS = 6
+REPLY_TOKENS = 24
+DISTRACTOR_TOKENS = 720
+SHORT_BLOCK = 16
+
+
+def waves(plan: Plan) -> Waves:
+    shapes: tuple[Callable[[Plan, Random], Script], ...] = (
+        _repeat, _extend_reply, _branch, _return, _follow_up,
+    )  # fmt: skip
+    for number in range(ROUNDS):
+        for shape in shapes:
+            yield [shape(plan, Random(f"{plan.seed}/revisit/{number}/{shape.__name__}"))]
+
+
+def _prefix(plan: Plan, rng: Random) -> float:
+    """Long enough to hit, though drafts may cost a block of it."""
+    block = plan.profile.cache_block or SHORT_BLOCK
+    return min(plan.context / 4, max(block, SHORT_BLOCK) * rng.uniform(2.2, 3.5))
+
+
+def _repeat(plan: Plan, rng: Random) -> Script:
+    """A, A, A: a prompt that is wholly cached."""
+    profile = plan.profile
+    essay = probes.essay(profile, rng, "repeat", REPLY_TOKENS, _prefix(plan, rng))
+    recall = probes.recall(profile, rng, "repeat", _prefix(plan, rng))
+    return probes.in_turn([essay, essay, recall, recall, recall])
+
+
+def _return(plan: Plan, rng: Random) -> Script:
+    """A, B, A with more new text than was cached, then B, A again."""
+    profile, word, cached = plan.profile, codewords.draw(rng), _prefix(plan, rng)
+    prefix = f"{codewords.plant(word)}\n\n{probes.prose(profile, rng, cached)}"
+    first = probes.ask_for(profile, word, prefix, "first")
+    more = probes.prose(profile, rng, min(plan.context / 3, 1.3 * cached + 64))
+    longer = probes.ask_for(profile, word, f"{prefix}\n\n{codewords.QUESTION}\n\n{more}", "return")
+    length = min(plan.context / 2, plan.turn_tokens / 6, max(DISTRACTOR_TOKENS, 2 * cached))
+    others = [probes.recall(profile, rng, "distractor", n) for n in (length, length / 4)]
+    return probes.in_turn([first, others[0], longer, others[1], replace(first, tag="return")])
+
+
+def _branch(plan: Plan, rng: Random) -> Script:
+    """Histories that part from one prefix at several places, and end soon after."""
+    profile, shared = plan.profile, _prefix(plan, rng)
+    trunk = probes.opening(profile, rng, "trunk", 8, 2 * shared)
+    yield trunk
+    text = probes.text_of(trunk) or ""
+    for share in (0.85, 0.6):
+        stem = text[: int(len(text) * share)].rpartition(" ")[0]
+        twig = f"{stem} {probes.prose(profile, rng, rng.randint(3, 6))}"
+        yield replace(probes.with_text(trunk, twig), tag="branch")
+    yield probes.ask_for(profile, trunk.code_word, stem, "branch")
+
+
+def _follow_up(plan: Plan, rng: Random) -> Script:
+    """A chat's next turn, which hits on generated text if the template gives it back unchanged."""
+    first = probes.essay(plan.profile, rng, "first", 2 * REPLY_TOKENS, _prefix(plan, rng))
+    reply = yield first
+    if reply.outcome is Outcome.COMPLETED:
+        second = probes.next_turn(first, reply, codewords.QUESTION)
+        yield replace(second, tag="follow_up", expect=first.code_word)
+
+
+def _extend_reply(plan: Plan, rng: Random) -> Script:
+    """A reply that crosses a block's edge is sent back, cut just past that edge.
+
+    Damage to a recurrent state fades as more text is read, so it shows best there.
+    """
+    profile = plan.profile
+    block = profile.cache_block or SHORT_BLOCK
+    request = probes.opening(profile, rng, "first", 1, min(_prefix(plan, rng), 2.8 * block + 32))
+    if request.prompt is None:
+        return
+    for _ in range(4):
+        reply = yield request
+        if not reply.prompt_tokens:
+            return
+        edge = -reply.prompt_tokens % block
+        if edge <= 2 * SHORT_BLOCK or reply.prompt_tokens + edge + 64 > plan.context:
+            break
+        request = _longer(profile, rng, request, reply.prompt_tokens, edge - SHORT_BLOCK)
+    if edge > 8 * SHORT_BLOCK:
+        return
+    while edge < SHORT_BLOCK // 2:
+        edge += block
+    edge = min(edge, 8 * SHORT_BLOCK)
+    # A small block's latest snapshot lies at the reply's end; a larger one's at the edge.
+    past = rng.randint(1, 3)
+    length = edge + (min(12, block - 1) if block >= 8 else past)
+    request = probes.to_the_end(profile, replace(request, max_tokens=length))
+    reply = yield request
+    if extension := probes.continued(profile, request, reply, edge + past, 8):
+        yield replace(extension, tag="extension")
+
+
+def _longer(profile: Profile, rng: Random, request: Request, now: int, tokens: int) -> Request:
+    text = probes.text_of(request) or ""
+    more = probes.prose(profile, rng, 2 * tokens)[: int(0.9 * tokens * len(text) / now)]
+    return probes.with_text(request, f"{text} {more.rpartition(' ')[0]}")

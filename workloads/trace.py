@@ -1,0 +1,236 @@
+"""`--trace`: the user's own traffic, recognised by its content."""
+
+import json
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+from random import Random
+from typing import Any
+
+from msgspec.structs import replace
+
+from workloads import probes, saved
+from workloads.body import LENGTH_FIELDS
+from workloads.conversation import MESSAGE_TOKENS
+from workloads.saved import Entry, InputError
+from workloads.text.prose import filler
+from workloads.types import Json, Outcome, Plan, Request, Script, Waves
+
+ROLES = {
+    **dict.fromkeys(("human", "user"), "user"),
+    **dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "assistant", "model"), "assistant"),
+    "system": "system",
+}
+HASH_BLOCK = 512  # Tokens that one of Mooncake's hash ids stands for.
+OPEN_LOOP_LANES = 256
+FORMATS = "ShareGPT conversations, OpenAI request bodies or batch lines, or Mooncake lengths"
+
+
+@dataclass(frozen=True)
+class Trace:
+    records: list[Any]
+    play: Callable[[Plan, list[Any]], list[Script]]
+
+    def waves(self, plan: Plan) -> Waves:
+        yield self.play(plan, self.records)
+
+
+def load(path: Path) -> Trace:
+    entries = list(saved.json_entries(path, saved.read_text(path)))
+    if not entries:
+        raise InputError(f"{path} has no records.")
+    kind = _kind(entries[0])
+    for entry in entries:
+        if _kind(entry) != kind:
+            raise entry.error(f"this is a {_kind(entry)} record, but the first is a {kind} one")
+    read, play = READERS[kind]
+    if not (records := [record for record in map(read, entries) if record]):
+        raise InputError(f"{path} has no conversation in which the user speaks.")
+    return Trace(records, play)
+
+
+def _kind(entry: Entry) -> str:
+    keys = entry.value.keys() if isinstance(entry.value, dict) else set()
+    if keys & {"conversations", "conversation"}:
+        return "ShareGPT"
+    if keys & {"body", "payload", "messages", "prompt"}:
+        return "request"
+    if "input_length" in keys:
+        return "Mooncake"
+    raise entry.error(f"this record is none of: {FORMATS}")
+
+
+def _read_request(entry: Entry) -> Request:
+    body = entry.value
+    if not body.keys() & {"messages", "prompt"}:
+        route = str(body.get("url") or "/completions")
+        if not route.partition("?")[0].rstrip("/").endswith("/completions"):
+            raise entry.error(f"only chat and completions can be sent, not {route}")
+        body = body.get("body") or body.get("payload")
+        try:
+            body = json.loads(body) if isinstance(body, str) else body
+        except ValueError as error:
+            raise entry.error("its body is not valid JSON") from error
+    if not isinstance(body, dict):
+        raise entry.error("its body is not an object")
+    params, request = dict(body), Request(max_tokens=0, tag="trace", verbatim=True)
+    messages = body.get("messages")
+    if isinstance(messages, list) and messages and all(isinstance(m, dict) for m in messages):
+        request.messages = params.pop("messages")
+    elif messages is None and isinstance(body.get("prompt"), str | list):
+        request.prompt = params.pop("prompt")
+    else:
+        raise entry.error("it needs `messages`, a list of objects, or a `prompt`")
+    if (
+        isinstance(tools := body.get("tools"), list)
+        and tools
+        and all(isinstance(t, dict) for t in tools)
+    ):
+        request.tools = params.pop("tools")
+    request.stream = body.get("stream") is True
+    if request.stream:
+        del params["stream"]
+    limits = [body[key] for key in LENGTH_FIELDS if type(body.get(key)) is int]
+    return replace(request, params=params, max_tokens=max([0, *limits]))
+
+
+def _play_requests(plan: Plan, requests: list[Request]) -> list[Script]:
+    """One at a time unless `--concurrency` says otherwise, as order may be what matters."""
+
+    def fitted(request: Request) -> Request:
+        params = request.params
+        if params.get("model") not in plan.profile.models:
+            params = {key: value for key, value in params.items() if key != "model"}
+        size = len(str((request.prompt or request.messages, request.tools)))
+        return replace(
+            request, params=params, prompt_estimate=round(size * plan.profile.tokens_per_char)
+        )
+
+    waiting = map(fitted, requests)
+    return [probes.in_turn(waiting) for _ in range(plan.asked_concurrency or 1)]
+
+
+def _read_conversation(entry: Entry) -> list[tuple[str, str]]:
+    turns = entry.value.get("conversations", entry.value.get("conversation"))
+    if not isinstance(turns, list):
+        raise entry.error("its `conversations` is not a list")
+    found = []
+    for number, turn in enumerate(turns, 1):
+        match turn:
+            case {"from": str(who), "value": str(text)} | {"role": str(who), "content": str(text)}:
+                if who.lower() not in ROLES:
+                    raise entry.error(
+                        f"turn {number} is from `{who}`, which is none of: {', '.join(ROLES)}"
+                    )
+                found.append((ROLES[who.lower()], text))
+            case _:
+                raise entry.error(f"turn {number} needs a text in each of `from` and `value`")
+    return found if any(role == "user" for role, _ in found) else []
+
+
+def _play_conversations(plan: Plan, conversations: list[list[tuple[str, str]]]) -> list[Script]:
+    def lane(waiting: Iterator[tuple[int, list[tuple[str, str]]]]) -> Script:
+        for number, turns in waiting:
+            yield from _converse(plan, turns, Random(f"{plan.seed}/trace/{number}"))
+
+    waiting = enumerate(conversations)
+    return [lane(waiting) for _ in range(plan.concurrency)]
+
+
+def _converse(plan: Plan, turns: list[tuple[str, str]], rng: Random) -> Script:
+    """The user's turns, with the server's own replies between, each about as long as the saved."""
+    per_char = plan.profile.tokens_per_char
+    system = "\n\n".join(text for role, text in turns if role == "system")
+    messages: list[Json] = [{"role": "system", "content": system}] if system else []
+    said: list[str] = []
+    for (role, text), (next_role, next_text) in zip(turns, [*turns[1:], ("", "")], strict=True):
+        if role != "user":
+            continue
+        said.append(text)
+        if next_role == "user":
+            continue
+        messages, said = [*messages, {"role": "user", "content": "\n\n".join(said)}], []
+        size = sum(MESSAGE_TOKENS + round(len(m["content"]) * per_char) for m in messages)
+        wanted = max(16, round(len(next_text) * per_char)) if next_role == "assistant" else 256
+        reply = yield Request(
+            messages=messages,
+            max_tokens=max(16, min(wanted, plan.context - size)),
+            params={"temperature": 0.7, "seed": rng.getrandbits(31)},
+            tag="trace",
+            prompt_estimate=size,
+        )
+        if reply.outcome is not Outcome.COMPLETED:
+            return
+        messages = [*messages, {"role": "assistant", "content": reply.text or "(no reply)"}]
+
+
+@dataclass(frozen=True)
+class Lengths:
+    seconds: float | None
+    prompt: int
+    reply: int
+    blocks: list[int | str]
+
+
+def _read_lengths(entry: Entry) -> Lengths:
+    def number(key: str, least: int) -> float:
+        value = entry.value.get(key)
+        if type(value) not in (int, float) or value < least:
+            raise entry.error(
+                f"its `{key}` must be a number of at least {least}, not {json.dumps(value)}"
+            )
+        return float(value)
+
+    blocks = entry.value.get("hash_ids") or []
+    if not isinstance(blocks, list) or not all(isinstance(block, int | str) for block in blocks):
+        raise entry.error("its `hash_ids` must be a list of numbers")
+    timed = entry.value.get("timestamp") is not None
+    seconds = number("timestamp", 0) / 1000 if timed else None
+    return Lengths(
+        seconds, int(number("input_length", 1)), max(1, int(number("output_length", 0))), blocks
+    )
+
+
+@lru_cache(maxsize=4096)
+def _block_text(name: str, chars: int) -> str:
+    return f"Note {Random(name).getrandbits(32)}. {filler(Random(name), chars)}"[:chars]
+
+
+def _play_lengths(plan: Plan, records: list[Lengths]) -> list[Script]:
+    """Equal hash ids get equal text. Without `--concurrency`, each is sent at its timestamp."""
+    profile = plan.profile
+    chars = round(HASH_BLOCK * probes.PROSE_SHARE / profile.tokens_per_char)
+    times = [record.seconds for record in records if record.seconds is not None]
+    timed = len(times) == len(records) and not plan.asked_concurrency
+    start = min(times, default=0)
+
+    def request(number: int, record: Lengths) -> Request:
+        reply = min(record.reply, plan.context // 4)
+        length = min(record.prompt, (plan.context - reply) * 9 // 10)
+        count = -(-length // HASH_BLOCK)
+        names = [*record.blocks, *(f"{number}.{n}" for n in range(len(record.blocks), count))][
+            :count
+        ]
+        text = "".join(_block_text(f"{plan.seed}/{name}", chars) for name in names)
+        made = Request(
+            messages=[{"role": "user", "content": text[: max(1, chars * length // HASH_BLOCK)]}],
+            max_tokens=reply,
+            params={"temperature": 0.7, "seed": number},
+            tag="trace",
+            prompt_estimate=length,
+            not_before=(record.seconds or 0) - start if timed else 0,
+        )
+        return probes.to_the_end(profile, made)
+
+    ordered = sorted(records, key=lambda record: record.seconds or 0) if timed else records
+    waiting = (request(number, record) for number, record in enumerate(ordered))
+    lanes = plan.at_once(OPEN_LOOP_LANES) if timed else plan.concurrency
+    return [probes.in_turn(waiting) for _ in range(min(lanes, len(records)))]
+
+
+READERS: dict[str, tuple[Callable[[Entry], Any], Callable[[Plan, list[Any]], list[Script]]]] = {
+    "request": (_read_request, _play_requests),
+    "ShareGPT": (_read_conversation, _play_conversations),
+    "Mooncake": (_read_lengths, _play_lengths),
+}
