@@ -34,10 +34,11 @@ test-servers: install
 scorecard: install
 	$(PYTHON) -m repro selftest --seeds 5 --control-seeds 2 $(ARGS)
 
-bench: install
-	$(PYTHON) -m benchmarks.serving cpu
-
 # A missed target fails the run, but not before all have been measured.
+bench: install
+	status=0; for part in overhead 'serving cpu'; do \
+		$(PYTHON) -m benchmarks.$$part || status=1; done; exit $$status
+
 bench-gpu: install
 	$(if $(INSTALLED),$(PYTHON) -m pip install --quiet -c constraints.txt -e '.[bench]')
 	status=0; for part in kernels 'serving cuda' 'detection race' endurance; do \

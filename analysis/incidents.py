@@ -12,7 +12,7 @@ from monitors.types import Event
 FATAL = ("crash", "hang", "gpu")  # Whatever else is seen with one of these is its symptom.
 # The first one present names an incident. A user's own kinds come last.
 KINDS = (
-    *FATAL, "error", "leak", "empty", "degenerate", "protocol", "wrong_answer", "divergence",
+    *FATAL, "error", "leak", "empty", "degenerate", "protocol", "divergence", "wrong_answer",
     "acceptance_collapse", "cache_miss", "resource_leak", "slowdown",
 )  # fmt: skip
 JOIN_SECONDS = 30

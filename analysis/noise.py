@@ -20,6 +20,7 @@ OUTLIER, DRIFT = 5, 3  # Times the noise: for one reply's peak, and for a way's 
 # is, and where none has. 8-bit weights give peaks of about 0.5 and means of about 0.15.
 PEAK_FLOOR = {True: 0.5, False: 2.5}
 MEAN_FLOOR = {True: 0.35, False: 0.8}
+OWN_NOISE = 0.3  # What one way may have by itself, on a server that is otherwise exact.
 GENERATED_FLOOR = 0.08  # Hits on prompt text are so close a control that less will do.
 DRIFTING_PROMPTS = 6
 
@@ -55,13 +56,14 @@ class Reading:
 
 
 def _upper(values: list[float]) -> float:
-    return sorted(values)[len(values) * 3 // 4]
+    return sorted(values)[(len(values) - 1) * 3 // 4]
 
 
 class Noise:
     def __init__(self) -> None:
         self.readings = {way: deque[Reading](maxlen=KEPT) for way in Way}
         self.paths: set[Way] = set()  # The ways that are sure to have used other arithmetic.
+        self.faulty: set[Way] = set()
 
     def read(self, way: Way, prompt: bytes, positions: list[Position]) -> Reading | None:
         tie = self._others(way, "mean")
@@ -76,10 +78,19 @@ class Noise:
         steady = self.readings[Way.STEADY]
         return self._usual(Way.STEADY) <= ROUNDING if len(steady) >= 2 else None
 
+    def rounding(self, way: Way) -> float:
+        """The usual peak of the other ways."""
+        return self._others(way, "peak")
+
     def level(self, way: Way) -> float:
         """The peak that rounding alone is taken to reach."""
-        own = self._usual(way) if self._calibrates(way) else 0
-        return max(self._others(way, "peak"), own)
+        others, peaks = self._others(way, "peak"), sorted(r.peak for r in self.readings[way])
+        if not self._calibrates(way):
+            return others
+        if not self._is_calibrated(way):
+            return max(others, median(peaks))
+        # A way that is often off must not pass for a noisy one.
+        return max(others, min(peaks[len(peaks) // 4], max(OWN_NOISE, DRIFT * others)))
 
     def limit(self, way: Way) -> float:
         return max(PEAK_FLOOR[self._is_calibrated(way)], OUTLIER * self.level(way))
@@ -89,7 +100,11 @@ class Noise:
         limit = self.limit(way)
         found = [reading for reading in self.readings[way] if reading.peak > limit]
         # Where there is next to no noise, there is no tail either.
-        precise = self._is_calibrated(way) and self.level(way) < 0.02
+        precise = (
+            self._is_calibrated(way)
+            and self._others(way, "peak") < 0.02
+            and len(self.readings[way]) >= ENOUGH
+        )
         weights = {
             r.prompt: 1
             if precise and r.peak > 3 * limit
@@ -121,7 +136,8 @@ class Noise:
 
     def _calibrates(self, way: Way) -> bool:
         least = 2 if way is Way.STEADY else ENOUGH
-        return len(self.readings[way]) >= least and self._usual(way) <= ROUNDING
+        sound = way not in self.faulty or way is Way.STEADY
+        return sound and len(self.readings[way]) >= least and self._usual(way) <= ROUNDING
 
     def _others(self, way: Way, measure: str) -> float:
         levels = [0.0]

@@ -74,7 +74,7 @@ def _begins(text: str, token: str) -> bool:
 class Ledger:
     def __init__(self) -> None:
         self._cases: dict[bytes, tuple[int, Weight]] = {}  # By prompt.
-        self._own: deque[int] = deque(maxlen=64)
+        self._own: deque[int] = deque(maxlen=MEMORY)
         self.excused = 0
 
     @property
@@ -82,7 +82,9 @@ class Ledger:
         return len(self._cases)
 
     def own_errors(self, now: Exchange) -> int:
-        return sum(number > now.number - MEMORY for number in self._own)
+        while self._own and self._own[0] <= now.number - MEMORY:
+            self._own.popleft()
+        return len(self._own)
 
     def excuse(self, subject: Exchange) -> None:
         """The model does this by itself."""

@@ -20,13 +20,14 @@ NAMES = {
     "kv_usage": "kv_cache_usage_perc gpu_cache_usage_perc token_usage",
     "prompt_tokens": "prompt_tokens_total",
     "generated_tokens": "generation_tokens_total tokens_predicted_total",
-    "steps": "n_decode_total",
+    "steps": "n_decode_total realtime_tokens_total",  # These move before a request ends.
     "cache_queries": "prefix_cache_queries_total gpu_prefix_cache_queries_total",
     "cache_hits": "prefix_cache_hits_total gpu_prefix_cache_hits_total cached_tokens_total",
     "preemptions": "num_preemptions_total num_retracted_requests_total",
     "drafted": "spec_decode_num_draft_tokens_total",
     "accepted": "spec_decode_num_accepted_tokens_total",
     "accept_length": "spec_accept_length",
+    "verified": "spec_verify_calls_total",
 }
 AVERAGED = ("kv_usage", "accept_length")  # Over ranks; the others are summed.
 _WANTED = {"cache_config_info", "process_start_time_seconds", *" ".join(NAMES.values()).split()}
@@ -53,6 +54,8 @@ def parse(text: str) -> tuple[dict[str, float], settings.Settings]:
     for meaning, names in (NAMES | {"started": "process_start_time_seconds"}).items():
         if found := next((series[name] for name in names.split() if name in series), None):
             values[meaning] = sum(found) / (len(found) if meaning in AVERAGED else 1)
+    if "sglang:prompt_tokens_total" in text:
+        values.setdefault("cache_hits", 0)  # The series is only made at the first hit.
     return values, stated
 
 

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import os
 import re
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from monitors.types import Event, Sample, Sink, UnavailableError
 # These hold a port for a server that runs elsewhere.
 FORWARDERS = re.compile(r"docker|rootless|slirp|pasta|ssh|kubectl|socat|nginx|envoy|haproxy|caddy")
 ANONYMOUS_MEMORY = re.compile(r"^(?:RssAnon|VmSwap):\s+(\d+)", re.M)
+ALLOCATED_MEMORY = re.compile(r"^VmData:\s+(\d+)", re.M)
 MAX_REMEMBERED = 100_000
 
 
@@ -80,13 +82,24 @@ class ProcessTree:
         return None
 
 
-def _memory_mib(process: psutil.Process) -> float:
-    """Swapped pages count: a leak that is swapped out leaves RSS flat."""
+def _memory_mib(process: psutil.Process) -> tuple[float, float]:
+    """In use, and allocated. Swapped pages count: a leak that is swapped out leaves RSS flat."""
     try:
         status = Path(f"/proc/{process.pid}/status").read_text(errors="replace")
     except OSError:
-        return process.memory_info().rss / 2**20
-    return sum(map(int, ANONYMOUS_MEMORY.findall(status))) / 1024
+        info = process.memory_info()
+        return info.rss / 2**20, info.vms / 2**20
+    used, allocated = (
+        sum(map(int, p.findall(status))) for p in (ANONYMOUS_MEMORY, ALLOCATED_MEMORY)
+    )
+    return used / 1024, allocated / 1024
+
+
+def _seconds_waited(process: psutil.Process) -> float:
+    with contextlib.suppress(OSError, ValueError, IndexError):
+        threads = Path(f"/proc/{process.pid}/task").glob("*/schedstat")
+        return sum(int(path.read_text().split()[1]) for path in threads) / 1e9
+    return 0
 
 
 class Processes:
@@ -96,6 +109,7 @@ class Processes:
         self._sink, self._tree, self._port, self._launched = sink, tree, port, launched
         self._root: psutil.Process | None = None  # Only of a server that we did not start.
         self._harness = psutil.Process()
+        self._waited: tuple[float, float] | None = None
 
     async def open(self) -> str:
         if self._port is None:
@@ -128,8 +142,9 @@ class Processes:
         if not self._launched and self._root is None and self._port is not None:
             self._adopt(self._tree.note_listener(self._port))
         if readings := list(self._readings()):
-            memory, cpu, stopped = map(sum, zip(*readings, strict=True))
+            memory, allocated, cpu, stopped = map(sum, zip(*readings, strict=True))
             values = {"memory_mib": round(memory, 1), "cpu_percent": cpu, "stopped": stopped}
+            values["allocated_mib"] = round(allocated, 1)
             self._sink(Sample("process", values | {"count": len(readings)} | self._host(cpu)))
 
     def close(self) -> None:
@@ -141,15 +156,20 @@ class Processes:
         busy = [load for n, load in enumerate(psutil.cpu_percent(percpu=True)) if n in cores]
         others = max(0, sum(busy) - server_percent - self._harness.cpu_percent())
         whole = 100 * max(1, len(busy))
-        return {"host_busy": round(sum(busy) / whole, 2), "host_others": round(others / whole, 2)}
+        values = {"host_busy": sum(busy) / whole, "host_others": others / whole}
+        now, waited = time.monotonic(), sum(map(_seconds_waited, self._tree.members))
+        if waited and self._waited:  # How long its threads were ready and had no core.
+            values["starved"] = max(0, waited - self._waited[1]) / (now - self._waited[0])
+        self._waited = now, waited
+        return {name: round(value, 2) for name, value in values.items()}
 
     def _adopt(self, root: psutil.Process | None) -> None:
         self._root = root
         if root is not None:
             self._tree.add(root)
 
-    def _readings(self) -> Iterator[tuple[float, float, float]]:
+    def _readings(self) -> Iterator[tuple[float, float, float, float]]:
         for process in list(self._tree.members):
             with contextlib.suppress(psutil.Error):
                 stopped = process.status() == psutil.STATUS_STOPPED
-                yield _memory_mib(process), process.cpu_percent(), stopped
+                yield *_memory_mib(process), process.cpu_percent(), stopped

@@ -75,6 +75,8 @@ _PHRASES: tuple[tuple[str, re.Pattern[str], Callable[[str], object]], ...] = tup
         ("max_context", r"\bn_ctx_(?:slot|seq|per_seq) *= (\d+)", int),
         ("max_context", r"new slot, n_ctx = (\d+)", int),
         ("prompt_cache_mib", r"prompt cache is enabled, size limit: (\d+) MiB", int),
+        ("prompt_cache_mib", r"prompt cache is (disabled)", lambda _: 0),
+        ("prompt_cache_mib", r"prompt cache is enabled, size limit: (no limit)", lambda _: 1 << 30),
         ("cache_tokens", r"KV cache size: ([\d,]+) tokens", lambda n: int(n.replace(",", ""))),
         ("max_sequences", r"\bn_slots = (\d+)", int),
         ("prefill_chunk", r"Chunked prefill is enabled with max_num_batched_tokens=(\d+)", int),

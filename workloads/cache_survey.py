@@ -11,7 +11,7 @@ from workloads.dialects import DIALECTS
 from workloads.types import PROBE, Outcome, Profile, Reply, Request, Script
 
 SHORTEST = 48
-LONGEST_SECONDS = 4  # Of prefill, for one prompt of the search.
+LONGEST_SECONDS = 2  # Of prefill, for one prompt of the search.
 
 
 def survey(profile: Profile, rng: Random, stated_block: int | None, largest: int) -> Script:
@@ -22,6 +22,8 @@ def survey(profile: Profile, rng: Random, stated_block: int | None, largest: int
     # Some leave the count out where it is 0.
     may_tell = reply.cached_tokens is not None or profile.dialect in ("vllm", "sglang")
     while may_tell and not reply.cached_tokens and length < largest:
+        if reply.chunk_ms and reply.chunk_ms[0] > 1000 * LONGEST_SECONDS / 2:
+            break
         length = min(4 * length, largest)
         request, reply = yield from _twice(profile, rng, length)
     if reply.cached_tokens is None:
@@ -34,7 +36,9 @@ def survey(profile: Profile, rng: Random, stated_block: int | None, largest: int
 def _twice(
     profile: Profile, rng: Random, length: float
 ) -> Generator[Request, Reply, tuple[Request, Reply]]:
-    request = replace(probes.recall(profile, rng, PROBE, length), max_tokens=1, expect="")
+    request = replace(
+        probes.recall(profile, rng, PROBE, length), max_tokens=probes.FEW_TOKENS, expect=""
+    )
     yield request
     return request, (yield request)
 

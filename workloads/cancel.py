@@ -14,7 +14,7 @@ ABANDONED_TOKENS = 96  # Some servers finish what was abandoned, so it is not mu
 
 
 def waves(plan: Plan) -> Waves:
-    pool, rng = Pool(plan, "cancel", 3), Random(f"{plan.seed}/cancel")
+    pool, rng = Pool(plan, "cancel", 5), Random(f"{plan.seed}/cancel")
     each = 1 if plan.slow else 3
 
     def lanes(count: int, make: Callable[[Plan, Random], Request]) -> Waves:

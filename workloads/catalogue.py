@@ -21,11 +21,11 @@ MIX = (
     Workload("revisit", revisit.waves),
     Workload("churn", churn.waves),
     Workload("cancel", cancel.waves, 1.5),
-    Workload("agent", agent.waves, 2),
-    Workload("protocol", protocol.waves, 2),
-    Workload("sweep", sweep.waves, 2),
     Workload("pressure", pressure.waves, 1, stressful=True),
-    Workload("sweep", sweep.far_waves, 4),
-    Workload("grow", grow.waves, 1),
+    Workload("agent", agent.waves, 1.5),
+    Workload("protocol", protocol.waves, 1.5),
+    Workload("sweep", sweep.waves, 2),
+    Workload("sweep", sweep.far_waves, 5),
+    Workload("grow", grow.waves, 0.5),
 )
 NAMES = sorted({workload.name for workload in MIX})

@@ -14,7 +14,7 @@ PATIENCE_MS = (
 
 
 def waves(plan: Plan) -> Waves:
-    pool, rng = Pool(plan, "churn", 6), Random(f"{plan.seed}/churn")
+    pool, rng = Pool(plan, "churn", 9), Random(f"{plan.seed}/churn")
     yield [pool.references()]
     yield from _dwell(plan, pool, (2, 3, 4))
     if not plan.gentle:

@@ -1,5 +1,6 @@
 """How the servers differ, and how each is recognised."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -21,10 +22,17 @@ class Dialect:
     cuts_prompts: bool = False
     # The fields that may bypass its prefix cache. The preflight tries them in turn.
     cold_switches: tuple[str, ...] = ()
-    # Host memory that it fills with cached prompts by default, and so no leak.
-    prompt_cache_mib: int = 0
+    # By its version: the host memory that it fills with cached prompts by default, which is no leak.
+    prompt_cache_mib: Callable[[str], int] = lambda _: 0
 
 
+def _ollama_prompt_cache(version: str) -> int:
+    """Later versions run llama-server inside, with its defaults."""
+    older = re.match(r"v?0\.([0-9]|1[0-9]|2[0-4])\.", version)
+    return 0 if older else LLAMA_PROMPT_CACHE_MIB
+
+
+LLAMA_PROMPT_CACHE_MIB = 8192
 _CONTINUOUS_USAGE = {"stream_options": {"include_usage": True, "continuous_usage_stats": True}}
 DIALECTS = {
     dialect.name: dialect
@@ -49,13 +57,14 @@ DIALECTS = {
             ("/props",),
             {"timings_per_token": True},
             cold_switches=("cache_prompt",),
-            prompt_cache_mib=8192,
+            prompt_cache_mib=lambda _: LLAMA_PROMPT_CACHE_MIB,
         ),
         Dialect(
             "ollama",
             info_routes=("/api/version", "/api/ps"),
             cuts_off_repeats=True,
             cuts_prompts=True,
+            prompt_cache_mib=_ollama_prompt_cache,
         ),
         Dialect("openai", cold_switches=("cache_salt", "cache_prompt")),
     )

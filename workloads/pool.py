@@ -21,8 +21,10 @@ class Pool:
             lambda: probes.essay(profile, rng, name, tokens),
             lambda: probes.recall(profile, rng, name),
             lambda: probes.opening(profile, rng, name, tokens, rng.randint(8, 24)),
+            lambda: probes.seeded(profile, rng, name, tokens),
+            lambda: probes.bait(profile, rng, name),
         )
-        count = min(size, len(makers)) if plan.slow else size
+        count = min(size, 3) if plan.slow else size
         self._requests = [replace(makers[n % len(makers)](), cold=True) for n in range(count)]
         self._reasoning = profile.reasoning_tokens
 
@@ -32,7 +34,7 @@ class Pool:
     def draw(self, whole: bool = False) -> Request:
         """Unless `whole`, of a length of its own, so that requests end while others run."""
         request = self._rng.choice(self._requests)
-        if whole or request.expect:
+        if whole or request.expect or not request.code_word:
             return request
         thinking = self._reasoning if request.messages else 0
         cut = self._rng.randint(0, (request.max_tokens - thinking) * 3 // 4)

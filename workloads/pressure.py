@@ -9,6 +9,7 @@ from workloads.types import Plan, Waves
 OVERFILL = 1.3
 PREFILL_SECONDS = 4  # What a wave may cost in a short soak. A long one affords a tenth of its age.
 WORTH_IT = 6  # Times that, which is spent all the same if it overfills the cache.
+YOUNG_SECONDS = 60  # Before which the other workloads have yet to have their turn.
 REPLY_TOKENS = 192
 
 
@@ -19,8 +20,9 @@ def waves(plan: Plan) -> Waves:
     affordable = rate * max(PREFILL_SECONDS, plan.age / 10)
     # Where the size is not stated, slots may share a pool that is only one context large.
     sizes = [profile.cache_tokens] if profile.cache_tokens else [plan.context, 5 * plan.context]
-    within = [OVERFILL * size for size in sizes if OVERFILL * size <= WORTH_IT * affordable]
-    for total in within or [affordable]:
+    most = affordable * (WORTH_IT if plan.age > YOUNG_SECONDS else 2)
+    totals = [OVERFILL * n for n in sizes if plan.patient or OVERFILL * n <= most]
+    for total in totals or ([] if profile.cache_tokens or plan.slow else [affordable]):
         lanes = max(3, math.ceil(total / min(0.45 * plan.context, 4096)))
         lanes = plan.at_once(min(lanes, profile.batch_limit or 64))
         tokens = min(REPLY_TOKENS // (3 if plan.slow else 1), plan.context // 8)

@@ -14,6 +14,9 @@ from workloads.types import CANARY, Json, Outcome, Profile, Reply, Request, Scri
 
 RECALL_TOKENS = 24
 CANARY_TOKENS = 32
+LONG_ESSAY = 64
+# For a request that only asks what is cached. After one token, llama.cpp cannot reuse a hybrid state.
+FEW_TOKENS = 4
 PROSE_SHARE = 1.4  # `tokens_per_char` allows for logs and schemas, which cost this much more.
 
 
@@ -75,9 +78,16 @@ def recall(
 def essay(profile: Profile, rng: Random, tag: str, tokens: int, padding: float = 0) -> Request:
     """Asks for more text than `tokens` holds. The code word is there to be seen if it leaks."""
     word = codewords.draw(rng)
-    ask = fill(rng.choice(prompts.WRITE_UPS if tokens > 64 else prompts.QUESTIONS), rng)
+    ask = fill(rng.choice(prompts.WRITE_UPS if tokens >= LONG_ESSAY else prompts.QUESTIONS), rng)
     text = _joined(codewords.plant(word), prose(profile, rng, padding), ask)
     return chat(profile, text, tag, tokens, word)
+
+
+def seeded(profile: Profile, rng: Random, tag: str, tokens: int) -> Request:
+    """An essay that is hot enough to depend on every random number."""
+    request = essay(profile, rng, tag, LONG_ESSAY)
+    request.max_tokens += tokens - LONG_ESSAY
+    return with_params(request, {"temperature": 1.3, "seed": rng.getrandbits(31)})
 
 
 def opening(profile: Profile, rng: Random, tag: str, tokens: int, padding: float) -> Request:
@@ -169,10 +179,26 @@ def answer_of(reply: Reply) -> str:
 
 def canaries(profile: Profile) -> list[Request]:
     """The same for every seed: an essay, whose speed and drafts are watched, and two recalls."""
-    rng = Random("canaries")
-    requests = [essay(profile, rng, CANARY, CANARY_TOKENS)]
+    rng, slow = Random("canaries"), (profile.decode_rate or 0) < 50
+    requests = [essay(profile, rng, CANARY, CANARY_TOKENS // (2 if slow else 1))]
     requests += [recall(profile, rng, CANARY) for _ in range(2)]
     return [replace(request, cold=True) for request in requests]
+
+
+def check_up(profile: Profile, context: int, number: int | None = None) -> list[Request]:
+    """The essay with one of the recalls, or with all. Then, twice, a prompt that should hit."""
+    essay, *recalls = canaries(profile)
+    requests = [essay, *(recalls if number is None else [recalls[number % len(recalls)]])]
+    if (block := profile.cache_block) and (length := 3.2 * block + 48) < context / 2:
+        cached = recall(profile, Random("cache canary"), "cache_canary", length)
+        requests += [replace(cached, max_tokens=FEW_TOKENS, expect="", logprobs=0)] * 2
+    return requests
+
+
+def bait(profile: Profile, rng: Random, tag: str) -> Request:
+    """Asks for a code word that it was never told, so that any in the reply is another's."""
+    request = ask_for(profile, "", fill(rng.choice(prompts.QUESTIONS), rng), tag)
+    return replace(request, logprobs=0)
 
 
 def in_turn(requests: Iterable[Request]) -> Script:

@@ -8,7 +8,7 @@ from workloads import probes
 from workloads.text import prompts
 from workloads.text.toolbox import TOOLS
 from workloads.text.words import fill
-from workloads.types import PROBE, Json, Outcome, Plan, Request, Script, Waves
+from workloads.types import PROBE, Outcome, Plan, Request, Script, Waves
 
 ROUNDS = 4
 SEEDED_TOKENS = 96
@@ -33,7 +33,6 @@ def waves(plan: Plan) -> Waves:
     rng = Random(f"{plan.seed}/protocol")
     works: dict[str, bool] = {}
     for _ in range(ROUNDS):
-        yield [_seeded(plan, rng)]
         yield [_features(plan, rng, works)]
         yield [_seeded(plan, rng)]
     if gaps := [gap for gap in IDLE_SECONDS if gap <= plan.age * IDLE_SHARE]:
@@ -43,9 +42,7 @@ def waves(plan: Plan) -> Waves:
 
 def _seeded(plan: Plan, rng: Random) -> Script:
     tokens = SEEDED_TOKENS // (4 if plan.slow else 1)
-    request = probes.essay(plan.profile, rng, "seeded", tokens)
-    sampling: Json = {"temperature": 1.0, "seed": rng.getrandbits(31)}
-    request = replace(probes.with_params(request, sampling), cold=True)
+    request = replace(probes.seeded(plan.profile, rng, "seeded", tokens), cold=True)
     return probes.in_turn([request] * (2 if plan.profile.cold_switch else 3))
 
 
@@ -74,7 +71,9 @@ def _features(plan: Plan, rng: Random, works: dict[str, bool]) -> Script:
         words, at = text.split(), rng.randint(12, len(text) - 16)
         for stop in (words[len(words) // 2], text[at : at + 11]):
             if stop.strip() and "\ufffd" not in stop:
-                yield from trying("stop", probes.with_params(plain, {"stop": [stop]}))
+                yield from trying("stop", stopped := probes.with_params(plain, {"stop": [stop]}))
+                if works["stop"]:
+                    yield from trying("unstreamed", replace(stopped, stream=False))
     if not profile.chat:
         return
     status = probes.chat(profile, "Give the status of the billing service as JSON.", "", 48)

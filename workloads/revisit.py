@@ -17,11 +17,15 @@ SHORT_BLOCK = 16
 
 def waves(plan: Plan) -> Waves:
     shapes: tuple[Callable[[Plan, Random], Script], ...] = (
-        _repeat, _extend_reply, _branch, _return, _follow_up,
+        _repeat, _extend_reply, _branch, _return, _follow_up, _extend_reply,
     )  # fmt: skip
     for number in range(ROUNDS):
-        for shape in shapes:
-            yield [shape(plan, Random(f"{plan.seed}/revisit/{number}/{shape.__name__}"))]
+        # First a raw reply, from which the checks learn how exact the server is.
+        rng = Random(f"{plan.seed}/revisit/{number}")
+        opening = probes.opening(plan.profile, rng, "repeat", REPLY_TOKENS, _prefix(plan, rng))
+        yield [probes.in_turn([opening, opening, probes.bait(plan.profile, rng, "bait")])]
+        for at, shape in enumerate(shapes):
+            yield [shape(plan, Random(f"{plan.seed}/revisit/{number}/{at}"))]
 
 
 def _prefix(plan: Plan, rng: Random) -> float:
@@ -35,7 +39,7 @@ def _repeat(plan: Plan, rng: Random) -> Script:
     profile = plan.profile
     essay = probes.essay(profile, rng, "repeat", REPLY_TOKENS, _prefix(plan, rng))
     recall = probes.recall(profile, rng, "repeat", _prefix(plan, rng))
-    return probes.in_turn([essay, essay, recall, recall, recall])
+    return probes.in_turn([essay, essay, recall, recall, recall, probes.bait(profile, rng, "bait")])
 
 
 def _return(plan: Plan, rng: Random) -> Script:

@@ -146,6 +146,7 @@ class Plan(Struct, kw_only=True, frozen=True):
     max_tokens: int | None = None  # The user's bound on a reply.
     asked_concurrency: int | None = None  # The user's, which is also the size of a burst.
     gentle: bool = False  # Others use the server: no pressure, bursts or limit probes.
+    patient: bool = False  # The workload was asked for by name, so it may take its time.
     age: float = 0  # Seconds since the soak began, for what only a long one has time for.
 
     @property

@@ -26,6 +26,10 @@ STRETCH_SECONDS = 8
 
 def _rate(exchange: Exchange) -> float | None:
     drafted, accepted = exchange.gained("drafted"), exchange.gained("accepted")
+    if drafted is None and (steps := exchange.gained("verified")):
+        # SGLang counts steps: each gives one token and its accepted drafts, and so does the prefill.
+        drafted = exchange.reply.generated - 1
+        accepted = drafted - steps if steps <= drafted else None
     plausible = drafted and accepted is not None and 4 <= drafted <= 32 * exchange.reply.generated
     return (accepted or 0) / drafted if drafted and plausible and not exchange.crowded else None
 
@@ -94,7 +98,7 @@ class Acceptance(Check):
             self._add_gauge(values.get("accept_length"), None)
 
     def _add_gauge(self, length: float | None, rate: float | None) -> None:
-        """A length counts the token that needs no draft, and reads 0 when nothing ran."""
+        """A length counts the token that needs no draft, and is 0 until something has run."""
         if length and length >= 1:
             self._close_window((length - 1) / length)
         elif rate is not None and length is None:

@@ -6,6 +6,7 @@ from analysis.aftermath import Aftermath
 from analysis.checks.base import CROWDED, Check, Verdict
 from analysis.exchanges import Exchange
 from analysis.inquiry import Inquiry, Urgency, again, ask
+from workloads import probes
 
 HABIT = 2  # Hits that must have been seen.
 TRIES = 5  # Behind a balancer, each replica misses once.
@@ -34,7 +35,7 @@ class CacheMiss(Check):
             return
         self._crowded |= exchange.crowded
         if not self._misses(exchange, shared):
-            if exchange.hit:
+            if exchange.hit and parent.key == exchange.key:  # As the inquiry's tries will be.
                 self._hits += 1
                 self._shortest, self._longest = (
                     min(self._shortest, length),
@@ -50,7 +51,7 @@ class CacheMiss(Check):
             self.docket.open(self.name, exchange, self._inquire(exchange, length), Urgency.SUSPECT)
 
     def _inquire(self, subject: Exchange, length: int) -> Inquiry:
-        request = replace(again(subject), max_tokens=1, logprobs=0)
+        request = replace(again(subject), max_tokens=probes.FEW_TOKENS, logprobs=0)
         for attempt in range(1, TRIES + 1):
             retry = yield from ask(f"the same again, {attempt}", request)
             if retry.crowded or not self._misses(retry, length):
@@ -68,8 +69,11 @@ class CacheMiss(Check):
             return Verdict.UNKNOWN, CROWDED
         if self._hits < HABIT:
             shown = self.profile.hits_from
-            return Verdict.UNKNOWN, "no prompt hit the cache" if shown else "hits are not reported"
-        return Verdict.PASS, f"{self._hits:,} prompts hit, and none missed time after time"
+            return (
+                Verdict.UNKNOWN,
+                "too few repeats hit the cache" if shown else "hits are not reported",
+            )
+        return Verdict.PASS, f"{self._hits:,} repeats hit, and no prompt missed time after time"
 
 
 def _shared(parent: Exchange, child: Exchange) -> int:

@@ -17,7 +17,8 @@ from analysis.record import RunInfo
 from workloads import probes
 
 CONTROL_SECONDS = 2  # Of prefill: a dearer reply is not recomputed as a matter of routine.
-CUTS = (1, 7, 14, 1, 4, 11)  # Where a reply is cut, to be continued by a prefill.
+CONTROL_TOKENS = 64
+CUTS = (1, 7, 14, 1, 4, 11, 2, 9)  # Where a reply is cut, to be continued by a prefill.
 MAX_LATEST = 256
 GATED = 8  # Comparisons before `--max-kl` speaks, unless the run ends first.
 # Without logprobs, only replies that nearly always part at the first word are told from near ties.
@@ -125,14 +126,23 @@ class Divergence(Check):
         return isinstance(request.prompt, str) and len(exchange.reply.tokens) > 4 and not forced
 
     def _recompute(self, way: Way, subject: Exchange) -> Inquiry:
-        control = yield from ask("uncached and alone", uncached(subject, self.profile))
+        request = uncached(subject, self.profile)
+        if "min_tokens" not in request.params and not request.verbatim:
+            request.max_tokens = min(
+                request.max_tokens, CONTROL_TOKENS + self.profile.reasoning_tokens
+            )
+        control = yield from ask("uncached and alone", request)
         if not control.hit:
+            if subject.first:
+                self._compare(Way.RERUN, control, subject.first)
             self._compare(way, subject, control)
 
     def _prefill(self, subject: Exchange) -> Inquiry:
-        cut = min(CUTS[self._cuts % len(CUTS)], len(subject.reply.tokens) - 2)
-        self._cuts += 1
-        for count in dict.fromkeys((cut, 1 if not self._continuable else cut)):
+        # The other ways wait for this one's noise, so the first reply is cut several times.
+        wanted = max(1, ENOUGH - self._cuts)
+        cuts = [CUTS[(self._cuts + n) % len(CUTS)] for n in range(wanted)]
+        self._cuts += wanted
+        for count in dict.fromkeys(min(cut, len(subject.reply.tokens) - 2) for cut in cuts):
             rest = len(subject.reply.tokens) - count
             request = probes.continued(self.profile, subject.request, subject.reply, count, rest)
             if request is None:
@@ -147,6 +157,17 @@ class Divergence(Check):
         if not subject.reply.tokens and not reference.reply.tokens:
             self._compare_texts(way, subject, reference)
         if (reading := self._noise.read(way, subject.key, positions)) is None:
+            return
+        stale = reference is subject.first and way not in (Way.STEADY, Way.RERUN)
+        if (
+            stale
+            and self.profile.cold_switch
+            and reading.peak > self._noise.limit(way)
+            and not self.findings
+        ):
+            # The server may have changed since that first run, whatever was done to this one.
+            steps = self._recompute(way, subject)
+            self.docket.open(f"divergence/{way}", subject, steps, Urgency.SUSPECT)
             return
         if way is Way.DECODE:
             # If not even the next token ever agrees, the prefill was not of the same tokens.
@@ -191,10 +212,11 @@ class Divergence(Check):
     def _accuse(self, way: Way, pair: Pair) -> None:
         noise, reading, (how, against) = self._noise, pair.reading, WORDS[way]
         limit = min(noise.limit(way), reading.peak / 2)
+        usual = noise.rounding(way)
         beyond = sum(other.peak > limit for other in noise.readings[way])
         words = (
             f"A reply {how} differs from {against}: logprobs moved by up to {reading.peak:.2g} "
-            f"nats, where this server's noise is {noise.level(way):.2g} (mean KL {reading.kl:.2g}, "
+            f"nats, where this server's noise is {usual:.2g} (mean KL {reading.kl:.2g}, "
             f"top-5 agreement {reading.agreement:.0%}). {beyond} of {len(noise.readings[way])} "
             f"such comparisons stood out.{_texts(pair)}"
         )
@@ -206,7 +228,9 @@ class Divergence(Check):
             return any(position.shift > limit for position in positions)
 
         self._failed.setdefault(way, words)
-        self.report(pair.subject, words, Way.RERUN if way is Way.STEADY else way, shows)
+        noise.faulty.add(way)
+        named = self._way_of(pair.subject) if way is Way.STEADY else way
+        self.report(pair.subject, words, named.value, shows)
 
     def _compare_texts(self, way: Way, subject: Exchange, reference: Exchange) -> None:
         partings, texts = self._partings[way], (subject.reply.said, reference.reply.said)
@@ -233,7 +257,7 @@ class Divergence(Check):
                 return bool(first and parting(other.reply.said, first.reply.said) is not None)
 
             self._failed.setdefault(way, words)
-            self.report(subject, words, way, shows)
+            self.report(subject, words, way.value, shows)
 
     def finish(self) -> None:
         for way in Way:

@@ -1,8 +1,8 @@
 """`resource_leak`: what the server holds while idle keeps growing."""
 
 from collections import deque
-from itertools import pairwise
 from random import Random
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -24,8 +24,9 @@ GAUGES = {
 SETTLE_SECONDS = 3
 WARM_UP = 1 / 3  # Of the run.
 LEAST_MIB, LEAST_SHARE = 32, 0.05  # Of growth after the warm-up.
-ROUNDS, BATCHES, AT_ONCE = 4, 4, 4
+ROUNDS, BATCHES, AT_ONCE = 5, 3, 4
 KEEPS_PACE = 0.25  # Of the run's own growth for the same work.
+MARKS, MAX_MARKS = 6, 2048
 TRIAL_EVERY = 600
 
 
@@ -105,13 +106,27 @@ class Gauges(Check):
         return Verdict.PASS, f"the gauges drained at each of {self._readings} idle readings"
 
 
+class Mark(NamedTuple):
+    """An idle reading of the server's memory, with the work done by then."""
+
+    t: float
+    used: float
+    allocated: float
+    requests: int
+    tokens: int
+
+    def grown(self, since: "Mark") -> float:
+        """In MiB. A pool that was allocated at boot and is only now being touched is bounded."""
+        return min(self.used - since.used, self.allocated - since.allocated)
+
+
 class Memory(Check):
     """The server's memory grew long after its warm-up, and goes on growing under even traffic."""
 
     name = "resource_leak/memory"
 
     def boot(self) -> None:
-        self._marks: list[tuple[float, float, int, int]] = []  # Time, MiB, requests and tokens.
+        self._marks: list[Mark] = []
         self._requests = self._tokens = 0
         self._canary: Exchange | None = None
         self._tried = self.now
@@ -121,76 +136,80 @@ class Memory(Check):
         if isinstance(item, Event) and item.kind == "closing":
             self._try()
 
+    def _mark(self, idle: Exchange) -> Mark:
+        used, allocated = idle.after["memory_mib"], idle.after["allocated_mib"]
+        return Mark(self.now, used, allocated, self._requests, self._tokens)
+
     def review(self, exchange: Exchange) -> None:
         self._requests += 1
         self._tokens += exchange.reply.generated + (exchange.reply.prompt_tokens or 0)
         if _is_idle_reading(exchange) and "memory_mib" in exchange.after and not exchange.control:
             self._canary, self._crowded = exchange, self._crowded or exchange.crowded
-            self._marks.append(
-                (self.now, exchange.after["memory_mib"], self._requests, self._tokens)
-            )
-            if len(self._marks) > 2048:
+            self._marks.append(self._mark(exchange))
+            if len(self._marks) > MAX_MARKS:
                 self._marks = self._marks[::2]
             if self.now > self._tried + TRIAL_EVERY:
                 self._try()
 
-    def _warm(self) -> list[tuple[float, float, int, int]]:
-        start = self._marks[0][0] + WARM_UP * (self._marks[-1][0] - self._marks[0][0])
-        at = max(n for n, mark in enumerate(self._marks) if mark[0] <= start)
-        return self._marks[at:]
+    @property
+    def _warm(self) -> Mark:
+        first, last = self._marks[0].t, self._marks[-1].t
+        return max(mark for mark in self._marks if mark.t <= first + WARM_UP * (last - first))
+
+    @property
+    def _has_grown(self) -> bool:
+        return self._marks[-1].grown(self._warm) > max(LEAST_MIB, LEAST_SHARE * self._warm.used)
+
+    @property
+    def _fits_its_cache(self) -> bool:
+        return self._marks[-1].grown(self._marks[0]) <= 1.25 * self.profile.prompt_cache_mib
 
     def _try(self) -> None:
         self._tried = self.now
-        if self._canary is None or self._crowded or self._reported or len(self._marks) < 6:
+        if self._canary is None or self._crowded or self._reported or len(self._marks) < MARKS:
             return
-        warm = self._warm()
-        (_, before, requests, tokens), (_, now, *_) = warm[0], warm[-1]
-        grown = now - before
-        beyond_cache = now - self._marks[0][1] > 1.25 * self.profile.prompt_cache_mib
-        if beyond_cache and grown > max(LEAST_MIB, LEAST_SHARE * before):
-            costs = grown / max(1, self._requests - requests), grown / max(1, self._tokens - tokens)
-            steps = self._inquire(self._canary, before, self.now - warm[0][0], costs)
+        if self._has_grown and not self._fits_its_cache:
+            steps = self._inquire(self._canary, self._warm, self._marks[-1])
             self.docket.open(self.name, self._canary, steps, Urgency.SUSPECT)
 
-    def _round(self, canary: Exchange, number: int) -> Steps[tuple[float, int, int]]:
+    def _round(self, canary: Exchange, number: int) -> Steps[Mark]:
         for batch in range(1, BATCHES + 1):
             seed = f"{canary.id}/{number}/{batch}"
             yield Probe(f"traffic, {number}.{batch}", _traffic(self.profile, seed))
-        idle = yield from ask(f"idle, {number}", replace(again(canary), max_tokens=1))
-        return idle.after.get("memory_mib", 0), self._requests, self._tokens
+        return self._mark((yield from ask(f"idle, {number}", replace(again(canary), max_tokens=1))))
 
-    def _inquire(
-        self, canary: Exchange, before: float, seconds: float, costs: tuple[float, float]
-    ) -> Inquiry:
-        readings = []
-        for number in range(ROUNDS):
-            readings.append((yield from self._round(canary, number)))
-            for (then, requests, tokens), (now, *_) in pairwise(readings[-2:]):
-                owed = min(
-                    costs[0] * (self._requests - requests), costs[1] * (self._tokens - tokens)
-                )
-                if now - then < max(0.5, KEEPS_PACE * owed):
-                    return
-        self._reported = True
-        first, last = readings[0], readings[-1]
-        words = (
-            f"The server's memory grew from {before:,.0f} to {last[0]:,.0f} MiB in the "
-            f"{seconds:,.0f} s after its warm-up, and still grows by "
-            f"{(last[0] - first[0]) / (last[1] - first[1]):.2f} MiB with each short request."
-        )
-        self.report(canary, words, "memory", aftermath=Aftermath(Scope.EVERYONE))
+    def _inquire(self, canary: Exchange, warm: Mark, last: Mark) -> Inquiry:
+        def keeps_pace(then: Mark, now: Mark, growth: float) -> bool:
+            """With the run's own growth, be that by the request or by the token."""
+            share = min(
+                (now.requests - then.requests) / max(1, last.requests - warm.requests),
+                (now.tokens - then.tokens) / max(1, last.tokens - warm.tokens),
+            )
+            return growth >= max(0.5, KEEPS_PACE * share * last.grown(warm))
+
+        first = then = now = yield from self._round(canary, 1)  # This one warms the allocator.
+        for number in range(2, ROUNDS + 1):
+            then, now = now, (yield from self._round(canary, number))
+            if not keeps_pace(then, now, now.used - then.used):
+                return
+        if keeps_pace(first, now, now.grown(first)):
+            self._reported = True
+            words = (
+                f"The server's memory grew from {warm.used:,.0f} to {now.used:,.0f} MiB in the "
+                f"{now.t - warm.t:,.0f} s after its warm-up, and still grows by "
+                f"{now.grown(first) / (now.requests - first.requests):.2f} MiB with each short request."
+            )
+            self.report(canary, words, "memory", aftermath=Aftermath(Scope.EVERYONE))
 
     def otherwise(self) -> tuple[Verdict, str]:
-        if len(self._marks) < 6:
+        if len(self._marks) < MARKS:
             return Verdict.UNKNOWN, "the server's memory was read too few times, or not at all"
         if self._crowded:
             return Verdict.UNKNOWN, CROWDED
-        warm = self._warm()
-        grown, total = warm[-1][1] - warm[0][1], warm[-1][1] - self._marks[0][1]
-        words = f"memory changed by {grown:+,.0f} MiB after the warm-up"
-        if grown <= max(LEAST_MIB, LEAST_SHARE * warm[0][1]):
+        words = f"memory changed by {self._marks[-1].grown(self._warm):+,.0f} MiB after the warm-up"
+        if not self._has_grown:
             return Verdict.PASS, words
-        if total <= 1.25 * self.profile.prompt_cache_mib:
+        if self._fits_its_cache:
             return Verdict.UNKNOWN, f"{words}, which its prompt cache may explain"
         if self.docket.cases:
             return Verdict.UNKNOWN, f"{words}, and the run ended before that could be tested"

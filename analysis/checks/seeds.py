@@ -1,16 +1,18 @@
-"""`divergence` of a seeded request: with the same seed and the same odds, another token is drawn."""
+"""`divergence` of a seeded request: from the same seed and odds, another token is drawn."""
 
-import math
+from msgspec.structs import replace
 
 from analysis.checks.base import CROWDED, Check, Verdict, quoted
 from analysis.comparison import compare, odds_at, parting
 from analysis.exchanges import Exchange
+from analysis.inquiry import Inquiry, Urgency, again, ask
 from analysis.record import RunInfo
 
 CHANCE = 0.01  # A pair counts if its rounding noise would flip a draw less often than this.
 CASES = 2  # More than this are needed.
-# A server that ignores seeds agrees on about one nat of chance before each split.
-HONOURED_NATS, NATS_A_SPLIT = 15, 5
+# A server that ignores seeds repeats an unlikely draw at most once for every two splits.
+UNLIKELY_DRAWS, DRAWS_A_SPLIT = 8, 1.5
+INQUIRIES, LONE_TRIES, LONE_TOKENS = 3, 10, 160
 
 
 class Seeds(Check):
@@ -18,51 +20,87 @@ class Seeds(Check):
 
     def __init__(self, info: RunInfo) -> None:
         super().__init__(info)
-        self._pairs = self._splits = self._excused = 0
-        self._agreed_nats = self._expected = 0.0
-        self._unexplained = 0
+        self._pairs = self._splits = self._unexplained = 0
+        self._lone_splits = self._unlikely_draws = 0  # Of pairs that both ran alone.
+        self._expected = 0.0  # Of the unexplained splits, by rounding.
+        self._lone: tuple[Exchange, Exchange, int] | None = None  # The last such split alone.
         self._crowded = False
+        self._inquiries = 0
 
     def review(self, exchange: Exchange) -> None:
-        request, earlier = exchange.request, exchange.parent
-        if not (exchange.is_subject and earlier and "seed" in request.params) or request.greedy:
+        request, earlier = exchange.request, exchange.first
+        if not (exchange.is_subject and request.logprobs) or request.greedy:
             return
-        if not (
-            exchange.alone and earlier.alone and request.logprobs and earlier.key == exchange.key
-        ):
-            return
-        self._crowded |= exchange.crowded
+        if exchange.parent and exchange.parent.key == exchange.key and exchange.parent.alone:
+            earlier = exchange.parent  # Without a cold switch, it was cached alike.
+        if earlier and "seed" in request.params:
+            self._crowded |= exchange.crowded
+            split = self._weigh(exchange, earlier)
+            # With drafts, a batch may use the random numbers otherwise. So one must split alone.
+            due = self._inquiries < INQUIRIES and not (self.docket.cases or self._ignores_seeds)
+            if split and due:
+                self._inquiries += 1
+                self.docket.open(self.name, exchange, self._inquire(exchange), Urgency.SUSPECT)
+
+    def _weigh(self, exchange: Exchange, earlier: Exchange) -> bool:
+        """Whether the two split, where rounding cannot explain it and it is not yet reported."""
         found = compare(exchange.reply, earlier.reply)
         if exchange.crowded or not found.positions:
-            return
-        # A shift of x nats moves the border between two tokens by at most about x.
-        chance = sum(position.shift for position in found.positions)
+            return False
         self._pairs += 1
         self._splits += found.split
-        self._agreed_nats += sum(_doubt(earlier, at) for at in range(len(found.positions) - 1))
-        if chance > CHANCE:
-            self._excused += found.split
-            return
+        if alone := exchange.alone and earlier.alone:
+            agreed = range(len(found.positions) - 1)
+            self._unlikely_draws += sum(_is_unlikely(earlier, at) for at in agreed)
+            self._lone_splits += found.split
+        # A shift of x nats moves the border between two tokens by at most about x.
+        if (chance := sum(position.shift for position in found.positions)) > CHANCE:
+            return False
         self._expected += chance
         self._unexplained += found.split
-        if found.split and self._honoured and self._unexplained > CASES + 10 * self._expected:
-            self._accuse(exchange, earlier, len(found.positions))
+        if found.split and alone:
+            self._lone = exchange, earlier, len(found.positions)
+        if self._lone and self._is_proven:
+            lone, self._lone = self._lone, None
+            self._accuse(*lone)
+            return False
+        return found.split
 
     @property
-    def _honoured(self) -> bool:
-        return self._agreed_nats > max(HONOURED_NATS, NATS_A_SPLIT * self._splits)
+    def _honours_seeds(self) -> bool:
+        return self._unlikely_draws >= UNLIKELY_DRAWS + DRAWS_A_SPLIT * self._lone_splits
+
+    @property
+    def _ignores_seeds(self) -> bool:
+        return self._lone_splits >= 4 and self._unlikely_draws < self._lone_splits
+
+    @property
+    def _is_proven(self) -> bool:
+        return self._honours_seeds and self._unexplained > CASES + 10 * self._expected
+
+    def _inquire(self, subject: Exchange) -> Inquiry:
+        request = replace(again(subject), max_tokens=LONE_TOKENS + self.profile.reasoning_tokens)
+        known, earlier = len(self.findings), (yield from ask("alone", request))
+        for attempt in range(1, LONE_TRIES + 1):
+            later = yield from ask(f"alone again, {attempt}", request)
+            self._weigh(later, earlier)
+            if len(self.findings) > known or self._ignores_seeds:
+                return
+            earlier = later
 
     def _accuse(self, exchange: Exchange, earlier: Exchange, token: int) -> None:
         ours, theirs = exchange.reply.said, earlier.reply.said
         start = max(0, (parting(ours, theirs) or 0) - 30)
         words = (
-            f"A seeded request drew another token than its first run at token {token}, from the "
-            f"same probabilities: {quoted(ours, start)} in place of {quoted(theirs, start)}. "
+            f"At token {token}, a seeded request drew another token than in its run before, from "
+            f"the same probabilities: {quoted(ours, start)} in place of {quoted(theirs, start)}. "
             f"{self._splits} of {self._pairs} repeats split, on a server that honours seeds."
         )
 
         def shows(other: Exchange) -> bool:
-            return other.key == earlier.key and compare(other.reply, earlier.reply).split
+            """Either may be the odd one, so it counts only if it is like neither."""
+            pair = exchange, earlier
+            return all(other.key == e.key and compare(other.reply, e.reply).split for e in pair)
 
         self.report(exchange, words, "seed", shows)
 
@@ -71,16 +109,14 @@ class Seeds(Check):
             return Verdict.UNKNOWN, "the server gives no logprobs"
         if not self._pairs:
             return Verdict.UNKNOWN, CROWDED if self._crowded else "no seeded request was repeated"
-        if self._splits:
-            count = f"{self._splits} of {self._pairs} seeded repeats split"
-            if self._excused == self._splits:
-                return Verdict.UNKNOWN, f"{count}, which the server's rounding may explain"
-            why = "too few to judge by" if self._honoured else "so the server may ignore seeds"
-            return Verdict.UNKNOWN, f"{count}, {why}"
-        return Verdict.PASS, f"{self._pairs} seeded requests repeated their first run"
+        count = f"{self._splits} of {self._pairs} seeded repeats split"
+        if self._lone_splits and not self._honours_seeds:
+            return Verdict.UNKNOWN, f"{count}, so the server may ignore seeds"
+        if self._unexplained:
+            return Verdict.UNKNOWN, f"{count}, too few of them alone to judge by"
+        return Verdict.PASS, count + ", each where rounding explains it" * bool(self._splits)
 
 
-def _doubt(exchange: Exchange, at: int) -> float:
-    """The surprise of drawing this token again by chance. Top-k and top-p may cut the tail."""
+def _is_unlikely(exchange: Exchange, at: int) -> bool:
     odds = odds_at(exchange.reply, at)
-    return min(math.log(4), -(odds.get(exchange.reply.tokens[at]) or 0))
+    return bool(odds) and odds[exchange.reply.tokens[at]] < max(odds.values())

@@ -33,14 +33,15 @@ class Slowdown(Check):
         self._usual: float | None = None  # The best median of three runs in a row.
         self._runs = 0
         self._doubt: str | None = None
-        self._contended: deque[bool] = deque(maxlen=16)
+        self._contended: deque[bool] = deque(maxlen=64)
         self._gaps: defaultdict[int, deque[float]] = defaultdict(lambda: deque(maxlen=24))
         self._tried: set[int] = set()  # Levels of concurrency; 1 once a slowdown is reported.
 
     def feed(self, item: Item) -> None:
         if isinstance(item, Sample) and item.source == "process" and "host_busy" in item.values:
             values = item.values
-            self._contended.append(values["host_busy"] > 0.9 and values["host_others"] > 0.4)
+            taken = values["host_busy"] > 0.9 and values["host_others"] > 0.4
+            self._contended.append(taken and values.get("starved", 1) > 0.3)
 
     def review(self, exchange: Exchange) -> None:
         request = exchange.request
@@ -97,7 +98,7 @@ class Slowdown(Check):
         self.report(subject, words, "alone", aftermath=aftermath)
 
     def _is_contended(self) -> bool:
-        if 2 * sum(self._contended) > len(self._contended):
+        if sum(self._contended) >= 2:  # It idles through the pauses, so most readings say nothing.
             self._doubt = "it was slow while other processes took the machine's cores"
             return True
         return False

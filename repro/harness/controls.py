@@ -1,7 +1,7 @@
 """Sends the probes that the checks ask for, while nothing else of ours runs."""
 
 import time
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable
 
 from analysis.inquiry import Case, Urgency
@@ -13,13 +13,14 @@ from workloads import probes
 
 # The share of the run's time beyond which no inquiry of this urgency is begun.
 SHARES = {Urgency.ROUTINE: 0.35, Urgency.SUSPECT: 0.6, Urgency.AFTERMATH: float("inf")}
+TOPIC_SHARE, TOPIC_SECONDS = 0.04, 1.0  # What one kind of routine control may take.
 
 
 class Controls:
     def __init__(self, run: Run, traffic: Traffic) -> None:
         self._run, self._traffic = run, traffic
         self._seconds = 0.0
-        self._served: Counter[str] = Counter()  # By topic, so that each gets its turn.
+        self._served: defaultdict[str, float] = defaultdict(float)  # Seconds, by topic.
         self._unanswered: set[Control] = set()
 
     async def serve(
@@ -32,11 +33,11 @@ class Controls:
         """`left` is the time in which a probe's prompts must fit."""
         while go_on() and (case := self._next(elapsed(), left, least)):
             control, probe, began = case.control, case.probe, time.monotonic()
-            self._served[case.topic] += not case.begun
             case.answers.clear()
             lanes = [Lane("control", probes.in_turn([each]), control) for each in probe.requests]
             await together(self._traffic.advance(lane, go_on) for lane in lanes)
             self._seconds += time.monotonic() - began
+            self._served[case.topic] += time.monotonic() - began
             if go_on() and case.probe is probe and case in self._run.cases:
                 self._unanswered.add(control)  # The server stayed busy.
 
@@ -46,6 +47,10 @@ class Controls:
         def is_due(case: Case) -> bool:
             seconds = sum(request.prompt_estimate for request in case.probe.requests) / rate
             within = case.begun or self._seconds + seconds <= SHARES[case.urgency] * elapsed
+            if case.urgency is Urgency.ROUTINE and not case.begun and self._served[case.topic]:
+                within &= (
+                    self._served[case.topic] + seconds <= TOPIC_SHARE * elapsed + TOPIC_SECONDS
+                )
             fits = case.urgency >= least and seconds < left
             return within and fits and case.control not in self._unanswered
 

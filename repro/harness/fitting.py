@@ -45,7 +45,7 @@ class Fitting:
             flags["cache_tokens"],
             run.info.server.get("prompt_cache_mib"),
         )
-        default = DIALECTS[profile.dialect].prompt_cache_mib
+        default = DIALECTS[profile.dialect].prompt_cache_mib(str(run.info.server["version"]))
         profile.prompt_cache_mib = default if stated is None else stated
         if not profile.hits_from and "cache_hits" in await observers.meter(memory=False):
             profile.hits_from = "metrics"
@@ -75,7 +75,7 @@ class Fitting:
         self._greeting = reply
         return reply is not None
 
-    def plan(self, number: int) -> Plan:
+    def plan(self, number: int, workload: str = "") -> Plan:
         options, profile = self._run.options, self._traffic.profile
         context = profile.context_limit or options.max_context or UNKNOWN_CONTEXT
         if self._traffic.too_long and not profile.context_limit:
@@ -95,6 +95,7 @@ class Fitting:
             max_tokens=options.max_tokens,
             asked_concurrency=options.concurrency,
             gentle=options.gentle,
+            patient=workload in options.workload,
             age=time.monotonic() - self._run.ready_at,
         )
 

@@ -18,10 +18,11 @@ from repro.harness.tasks import together
 from repro.harness.traffic import Lane, Traffic
 from workloads import probes
 from workloads.catalogue import Workload
-from workloads.types import Waves
+from workloads.types import Request, Waves
 
 FIRST_ROUND, SHORTEST_ROUND, LONGEST_ROUND = 60.0, 20.0, 600.0
 LONGEST_TURN = 60.0  # Suspects wait for a turn to end.
+LEAST_SHARE = 0.7
 CANARY_SHARE = 0.08  # Of the run's time.
 CANARY_GAP = 1.0
 CLOSING_SECONDS = 15.0  # Past the budget, to settle what is still suspect.
@@ -35,6 +36,7 @@ class Strand:
     passes: int = 0
     waves: Waves | None = None
     lanes: list[Lane] = field(default_factory=list)
+    debt: float = 0  # Seconds by which its requests outlasted its turns.
 
 
 class Mix:
@@ -71,12 +73,13 @@ class Mix:
         while self.goes_on():
             before = self._traffic.generated
             whole = not self._turns
+            owing = any(strand.debt for strand in self._strands)
             if whole:
                 self._begin_round()
             while self._turns and self.goes_on():
                 await self._take_turn(self._turns.pop(0))
                 await self._send_canaries()
-            stuck = whole and self._traffic.generated == before
+            stuck = whole and self._traffic.generated == before and not owing
             if self.goes_on() and (stuck or not any(map(self._has_more, self._strands))):
                 self.finished = True
 
@@ -89,8 +92,7 @@ class Mix:
         def go_on() -> bool:
             return time.monotonic() < deadline and not self._alarm.rings()
 
-        canaries = probes.canaries(self._traffic.profile)
-        await self._traffic.play("canary", probes.in_turn(canaries), go_on)
+        await self._traffic.play("canary", probes.in_turn(self._check_up()), go_on)
         self._run.say("closing", "The budget is spent.")
         await self._controls.serve(go_on, left=CLOSING_SECONDS / 2, least=Urgency.SUSPECT)
 
@@ -102,9 +104,14 @@ class Mix:
         if not await self._fitting.learn(observers, self.goes_on):
             return False
         self._baselined = self._traffic.boot
-        essay, *recalls = probes.canaries(self._traffic.profile)
-        await self._traffic.play("canary", probes.in_turn([essay] * 3 + recalls), self.goes_on)
+        requests = self._check_up()  # The first of them thrice, to learn how it varies.
+        await self._traffic.play(
+            "canary", probes.in_turn(requests[:1] * 2 + requests), self.goes_on
+        )
         return True
+
+    def _check_up(self, number: int | None = None) -> list[Request]:
+        return probes.check_up(self._traffic.profile, self._fitting.plan(0).context, number)
 
     def _has_more(self, strand: Strand) -> bool:
         again = bool(self._options.duration or self._options.tokens) and not strand.workload.once
@@ -119,28 +126,32 @@ class Mix:
         self._rounds += 1
         self._round_size = seconds, tokens
         self._round_end = self.elapsed + seconds, generated + tokens
-        self._turns = list(filter(self._has_more, self._strands))
+        # Every other round runs backwards, so that a budget does not always end on the same ones.
+        self._turns = list(filter(self._has_more, self._strands))[:: 1 if self._rounds % 2 else -1]
 
     async def _take_turn(self, strand: Strand) -> None:
-        """It gets its share of what is left of the round, but at least half of its usual."""
+        """It gets its share of what is left of the round, but not much less than its usual."""
         weight = strand.workload.weight
         share = weight / (weight + sum(other.workload.weight for other in self._turns))
-        least = weight / 2 / sum(other.workload.weight for other in self._strands)
+        least = LEAST_SHARE * weight / sum(other.workload.weight for other in self._strands)
         nows = self.elapsed, self._traffic.generated
         seconds, tokens = (
             now + max(share * (end - now), least * size)
             for now, end, size in zip(nows, self._round_end, self._round_size, strict=True)
         )
-        seconds = min(seconds, self.elapsed + LONGEST_TURN)
+        seconds = min(seconds, self.elapsed + LONGEST_TURN) - strand.debt * (len(self._strands) > 1)
+        if seconds <= self.elapsed:
+            strand.debt = self.elapsed - seconds
+            return
 
         def go_on() -> bool:
             return self.elapsed < seconds and self._traffic.generated < tokens and self.goes_on()
 
         self._fitting.announce()  # A refusal may have taught us a lower limit.
+        name, strand.debt = strand.workload.name, 0
         if strand.waves is None:
             strand.passes += 1
-            strand.waves = strand.workload.waves(self._fitting.plan(strand.passes))
-        name = strand.workload.name
+            strand.waves = strand.workload.waves(self._fitting.plan(strand.passes, name))
         self._run.say("phase", f"{name}, pass {strand.passes}", workload=name, cycle=strand.passes)
         while go_on():
             if not strand.lanes:
@@ -150,6 +161,7 @@ class Mix:
                 strand.lanes = [Lane(name, script) for script in wave]
             await together(self._traffic.advance(lane, go_on) for lane in strand.lanes)
             strand.lanes = [lane for lane in strand.lanes if not lane.done]
+            strand.debt = max(0, self.elapsed - seconds)
             await self._serve_controls()
 
     async def _serve_controls(self) -> None:
@@ -160,10 +172,9 @@ class Mix:
         began = self.elapsed
         if began < self._last_canary + CANARY_GAP or self._canary_seconds > CANARY_SHARE * began:
             return
-        essay, *recalls = probes.canaries(self._traffic.profile)
         self._canaries_sent += 1
-        both = [essay, recalls[self._canaries_sent % len(recalls)]]
-        await self._traffic.play("canary", probes.in_turn(both), self.goes_on)
+        requests = self._check_up(self._canaries_sent)
+        await self._traffic.play("canary", probes.in_turn(requests), self.goes_on)
         self._last_canary = self.elapsed
         self._canary_seconds += self._last_canary - began
         await self._serve_controls()

@@ -1,0 +1,198 @@
+"""How a bad reply is put down to the server or to the model: by controls, and by their weight."""
+
+from collections.abc import Iterator
+
+from msgspec.structs import replace
+
+from analysis.checks.base import Check, Verdict, quoted
+from analysis.exchanges import Exchange
+from analysis.inquiry import Inquiry, Steps, Urgency, again, ask, uncached
+from analysis.record import RunInfo
+from analysis.suspicion import Ledger, Weight, weigh
+from workloads import probes
+from workloads.types import CANARY, Request
+
+WEAK_MODEL = 4  # Errors of its own, after which only a sample of suspects gets a control.
+SAMPLE = 8
+CANARY_TRIES = 3
+REWORDING_SECONDS = 2  # Of prefill.
+
+
+class BadReply(Check):
+    untested: str  # Why nothing is known, if no reply was good.
+
+    def __init__(self, info: RunInfo) -> None:
+        super().__init__(info)
+        self._ledger = Ledger()
+        self._judged = self._good = 0
+        self._own_at_good_canary = 0
+
+    def applies(self, exchange: Exchange) -> bool:
+        return True
+
+    def symptom(self, exchange: Exchange) -> str | None:
+        """What is wrong with the reply, in words."""
+        raise NotImplementedError
+
+    def signature(self, exchange: Exchange) -> str:
+        raise NotImplementedError
+
+    def is_unnatural(self, exchange: Exchange) -> bool:
+        """Whether no working model would reply so."""
+        return False
+
+    def is_the_models_own(self, exchange: Exchange) -> bool:
+        """Whether that is plain without a control."""
+        return False
+
+    def shows(self, exchange: Exchange) -> bool:
+        return exchange.completed and self.applies(exchange) and bool(self.symptom(exchange))
+
+    def _is_good(self, exchange: Exchange) -> bool:
+        return self.applies(exchange) and not self.symptom(exchange)
+
+    def review(self, exchange: Exchange) -> None:
+        if not (exchange.is_subject and self.applies(exchange)):
+            return
+        self._judged += 1
+        ledger, first, canary = self._ledger, exchange.first, exchange.request.tag == CANARY
+        if not self.symptom(exchange):
+            self._good += 1
+            self._own_at_good_canary = (
+                ledger.own_errors(exchange) if canary else self._own_at_good_canary
+            )
+            return
+        unnatural, weak = self.is_unnatural(exchange), ledger.own_errors(exchange) >= WEAK_MODEL
+        # A shorter run might only have stopped before the trouble.
+        vouched = (
+            first
+            and first.request.max_tokens >= exchange.request.max_tokens
+            and self._is_good(first)
+        )
+        if first and vouched and (unnatural or not (canary or self.profile.cold_switch)):
+            self._add(exchange, first, self._weight(exchange, first), "for the first time")
+        elif first and vouched and canary:
+            self.docket.open(
+                f"{self.name}: canary", exchange, self._retry(exchange, first), Urgency.SUSPECT
+            )
+        elif not self._good or (first and self.shows(first)) or self.is_the_models_own(exchange):
+            ledger.excuse(exchange)
+        elif unnatural or not weak:
+            self.docket.open(self.name, exchange, self._inquire(exchange), Urgency.SUSPECT)
+        elif (self._judged - self._good) % SAMPLE:
+            ledger.excuse(exchange)
+        else:
+            self.docket.open(self.name, exchange, self._inquire(exchange), Urgency.ROUTINE)
+
+    def _weight(self, subject: Exchange, control: Exchange) -> Weight:
+        if self.is_unnatural(subject):
+            return Weight(0.5 if self._ledger.excused else 1, firm=True)
+        weight = weigh(subject, control)
+        # A model that is seen to err by itself may have been sure of the right token all the same.
+        return Weight(0.5) if weight.firm and self._ledger.own_errors(subject) > 1 else weight
+
+    def _retry(self, canary: Exchange, first: Exchange) -> Inquiry:
+        """Damage to the whole server spoils every control, so only the boot's own run can tell."""
+        sound_before = self._own_at_good_canary < 2
+        for attempt in range(1, CANARY_TRIES + 1):
+            if not self.shows((yield from ask(f"the same again, {attempt}", again(canary)))):
+                if self.is_the_models_own(canary):
+                    self._ledger.excuse(canary)
+                else:
+                    self._add(canary, first, self._weight(canary, first), "at boot")
+                return
+        weight = weigh(canary, first)
+        if weight.value and (sound_before or weight.firm):
+            weight = Weight(max(0.5, weight.value), firm=True)
+        self._add(canary, first, weight, "at boot")
+
+    def _with_odds(self, request: Request) -> Request:
+        alternatives = self.profile.logprobs if request.messages else self.profile.raw_logprobs
+        if request.verbatim or not alternatives:
+            return request
+        # llama.cpp refuses logprobs in a stream with tools.
+        return replace(request, logprobs=alternatives, stream=request.stream and not request.tools)
+
+    def _inquire(self, subject: Exchange) -> Inquiry:
+        how = "uncached and alone" if self.profile.cold_switch else "alone"
+        request = self._with_odds(replace(again(subject), cold=True))
+        control = yield from ask(how, request)
+        if self._is_good(control):
+            weight = self._weight(subject, control)
+            if not self.is_unnatural(subject) and weight.value:
+                second = yield from ask(f"{how}, again", request)
+                if not self._is_good(second):
+                    self._ledger.excuse(subject)
+                    return
+            self._add(subject, control, weight, how)
+        elif self.shows(control) and not (yield from self._explains(subject)):
+            self._ledger.excuse(subject)
+
+    def _explains(self, subject: Exchange) -> Steps[bool]:
+        """The symptom repeats. Whether there is a case against the server all the same."""
+        unnatural, own = self.is_unnatural(subject), self._ledger.own_errors(subject)
+        if own < 2 and (other := (yield from self._at_other_lengths(subject))):
+            how = f"with a word more than its {subject.reply.prompt_tokens:,} tokens"
+            self._add(subject, other, Weight(1 if unnatural else 0.5, unnatural), how)
+            return True
+        if unnatural and own < WEAK_MODEL:
+            self._add(subject, None, Weight(0.5, firm=True), "")
+            return True
+        if self.profile.cold_switch or not (subject.hit or subject.parent):
+            return False
+        # With no switch, the control shared its cache. A new first word is past the cache, but is
+        # another prompt, so it only tells if it goes bad in its turn once it is cached.
+        request = self._with_odds(uncached(subject, self.profile))
+        fresh = yield from ask("with a new first word", request)
+        if self._is_good(fresh) and self.shows(cached := (yield from ask("that again", request))):
+            self._add(cached, fresh, self._weight(cached, fresh), "for the first time")
+            return True
+        return False
+
+    def _at_other_lengths(self, subject: Exchange) -> Steps[Exchange | None]:
+        """A fault of one prompt length repeats uncached. But a model heeds words, not a count."""
+        good, length = None, subject.reply.prompt_tokens
+        for number, (request, same_length) in enumerate(self._rewordings(subject), 1):
+            other = yield from ask(f"reworded, {number}", request)
+            if not length or (other.reply.prompt_tokens == length) != same_length:
+                return None
+            if not (self.shows(other) if same_length else self._is_good(other)):
+                return None
+            good = other
+        return good
+
+    def _rewordings(self, subject: Exchange) -> Iterator[tuple[Request, bool]]:
+        request = replace(again(subject), cold=True)
+        before, found, after = (probes.text_of(request) or "").partition(" the ")
+        if (
+            found
+            and request.prompt_estimate / (self.profile.prefill_rate or 100) < REWORDING_SECONDS
+        ):
+            for words in (" our ", " the the ", " its ", " any ", " the and the ", " our our "):
+                yield probes.with_text(request, before + words + after), len(words) == len(found)
+
+    def _add(self, subject: Exchange, control: Exchange | None, weight: Weight, how: str) -> None:
+        if not self._ledger.convicts(subject, weight):
+            return
+        cached, company = subject.reply.cached_tokens, subject.company
+        conditions = [f"{cached:,} tokens cached"] if subject.hit else []
+        conditions += [f"{company} requests at once"] if company > 1 else []
+        aside = f" ({', '.join(conditions)})" if conditions else ""
+        words = f"{self.symptom(subject)}{aside}."
+        if control:
+            words += f" Sent {how}, it gets {quoted(control.reply.said)}."
+        self.report(subject, words, self.signature(subject), self.shows)
+
+    def otherwise(self) -> tuple[Verdict, str]:
+        if not self._good:
+            return Verdict.UNKNOWN, self.untested
+        doubtful = self._ledger.open_cases + self.docket.pending(Urgency.SUSPECT)
+        if doubtful and not self._ledger.excused:
+            return Verdict.UNKNOWN, f"{doubtful} bad replies are too few to blame the server for"
+        bad = self._judged - self._good
+        own = (
+            f"; {bad:,} more were bad, and nothing points from the model to the server"
+            if bad
+            else ""
+        )
+        return Verdict.PASS, f"{self._good:,} replies were good{own}"
