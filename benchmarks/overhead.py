@@ -112,7 +112,7 @@ def spend(client: str, url: str, requests: int) -> tuple[float, int]:
         after = resource.getrusage(resource.RUSAGE_CHILDREN)
     if done.returncode:
         sys.exit(
-            f"{client} exited with status {done.returncode}:\n{done.stdout[-2000:]}{done.stderr[-2000:]}"
+            f"{client} exited with status {done.returncode}:\n{(done.stdout + done.stderr)[-4000:]}"
         )
     return sum(after[:2]) - sum(before[:2]), served(url) - tokens
 

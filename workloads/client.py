@@ -1,21 +1,23 @@
 """The streaming client. It reports what happened on the wire and judges nothing."""
 
+import asyncio
 import errno
 import json
-import time
 from collections.abc import Mapping
+from http.client import responses
+from time import monotonic
 from urllib.parse import urlsplit, urlunsplit
 
-import aiohttp
 import msgspec
 
 from workloads.body import LENGTH_FIELDS
 from workloads.reading import ReplyReader, classify, error_message
 from workloads.types import Json, Outcome, Reply
+from workloads.wire import DisconnectedError, Origin, Page, Response
 
-MAX_REPLY_BYTES = 64 << 20
-MAX_PAGE_BYTES = 8 << 20
+MAX_REPLY_BYTES, MAX_PAGE_BYTES, MAX_REFUSAL_BYTES = 64 << 20, 8 << 20, 1 << 16
 DEAD, NO_ANSWER = 0, -1  # Statuses of `get`: refused or dropped, and timed out or unroutable.
+READ_EVERY = 0.2
 
 
 def base_url(text: str) -> str:
@@ -29,13 +31,6 @@ def base_url(text: str) -> str:
     return urlunsplit((parts.scheme, parts.netloc, path, "", ""))
 
 
-async def _read_up_to(response: aiohttp.ClientResponse, limit: int) -> bytes:
-    body = b""
-    while len(body) < limit and (data := await response.content.readany()):
-        body += data
-    return body
-
-
 def _is_refusal(error: BaseException) -> bool:
     # With two addresses for a name, the errors of both come joined in one message.
     joined = f"[Errno {errno.ECONNREFUSED}]" in str(error)
@@ -46,31 +41,98 @@ def _describe(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}".rstrip(": ")
 
 
+class Generation(Response):
+    """The response to a request for tokens.
+
+    Each piece is timed as it comes, but once tokens flow they are read a few times a second: done
+    together, that work takes a fraction of the CPU.
+    """
+
+    def __init__(self, reply: Reply, limit: int, hang_up_chunks: int | None) -> None:
+        super().__init__()
+        self._reply, self._limit, self._hang_up_chunks = reply, limit, hang_up_chunks
+        self._reader, self._started = ReplyReader(reply), monotonic()
+        self._unread: list[tuple[float, bytes]] = []
+        self._size = 0
+        self._late_read: asyncio.TimerHandle | None = None
+        self._refusal = b""
+        self._hung_up = False
+
+    def on_body(self, data: bytes) -> None:
+        self._unread.append((monotonic(), data))
+        if self._late_read is None or b"[DONE]" in data:  # The connection may stay open after it.
+            self.read()
+
+    def read(self) -> None:
+        reply, pieces, self._unread = self._reply, self._unread, []
+        reply.status = self.status
+        self._cancel_timer()
+        for at, data in pieces:
+            self._size += len(data)
+            if self.status != 200:
+                self._refusal += data[: MAX_REFUSAL_BYTES - len(self._refusal)]
+            elif not reply.done_marker:
+                self._reader.feed(data, int((at - self._started) * 1000))
+        if self._is_over():
+            self.end()
+        elif pieces and reply.chunk_ms and not self._hang_up_chunks:
+            self._late_read = asyncio.get_running_loop().call_later(READ_EVERY, self.read)
+
+    def _cancel_timer(self) -> None:
+        if self._late_read:
+            self._late_read.cancel()
+            self._late_read = None
+
+    def _is_over(self) -> bool:
+        reply, chunks = self._reply, len(self._reply.chunk_ms)
+        if self._size > MAX_REPLY_BYTES:
+            reply.malformed = f"a reply without end: more than {MAX_REPLY_BYTES >> 20} MiB"
+        # Generous, since a chunk may hold less than a token.
+        elif 0 < self._limit < chunks // 8 - 32 and not reply.reasoned:
+            reply.malformed = f"a reply without end: far past its {self._limit} tokens"
+        elif self._hang_up_chunks and chunks >= self._hang_up_chunks:
+            self._hung_up = self._hung_up or not (reply.finish_reason or reply.error)
+            return self._hung_up or reply.done_marker
+        else:
+            return reply.done_marker or len(self._refusal) >= MAX_REFUSAL_BYTES
+        return True
+
+    def close(self) -> None:
+        """However the exchange ended, the reply keeps what had come."""
+        self.read()
+        self._cancel_timer()
+
+    def conclude(self, error: OSError | None) -> None:
+        reply = self._reply
+        if self._hung_up:
+            return
+        if self.status not in (200, None) and (self._refusal or not error):
+            status, wait = self.status or 0, self.headers.get("retry-after")
+            reply.error = error_message(self._refusal) or responses.get(status, "")
+            reply.outcome = classify(status, reply.error, wait is not None)
+            reply.retry_after = float(wait) if wait and wait.isdecimal() else None
+        elif error and not reply.done_marker:
+            if reply.error is None:
+                reply.outcome = Outcome.UNREACHABLE if _is_refusal(error) else Outcome.BROKEN
+                reply.error = _describe(error)
+        else:
+            self._reader.finish(int((monotonic() - self._started) * 1000))
+            reply.outcome = Outcome.COMPLETED if reply.error is None else reply.outcome
+
+
 class Client:
     def __init__(self, url: str, headers: Mapping[str, str]) -> None:
-        self.url = url
-        self._session = aiohttp.ClientSession(
-            headers=headers,
-            # A connection for each request: a kept one that the server has just timed out
-            # fails exactly as a crash does.
-            connector=aiohttp.TCPConnector(limit=0, force_close=True),
-            timeout=aiohttp.ClientTimeout(total=None),
-        )
-
-    async def close(self) -> None:
-        await self._session.close()
+        self.url, self._origin = url, Origin(url, headers)
 
     async def get(self, route: str, timeout: float = 5) -> tuple[int, str]:
+        page = Page(MAX_PAGE_BYTES)
         try:
-            async with self._session.get(
-                self.url + route, timeout=aiohttp.ClientTimeout(timeout), allow_redirects=False
-            ) as response:
-                body = await _read_up_to(response, MAX_PAGE_BYTES)
-                return response.status, body.decode(errors="replace")
-        except (aiohttp.ClientError, OSError) as error:
-            reset = getattr(error, "errno", None) == errno.ECONNRESET
-            dropped = reset or isinstance(error, aiohttp.ServerDisconnectedError)
+            async with asyncio.timeout(timeout):
+                await self._origin.exchange(route, None, page)
+        except OSError as error:
+            dropped = isinstance(error, ConnectionResetError | DisconnectedError)
             return DEAD if dropped or _is_refusal(error) else NO_ANSWER, _describe(error)
+        return page.status or NO_ANSWER, page.body.decode(errors="replace")
 
     async def get_json(self, route: str) -> object:
         status, text = await self.get(route)
@@ -82,59 +144,12 @@ class Client:
     async def send(self, route: str, body: Json, reply: Reply, chunks: int | None = None) -> None:
         """Fills `reply` as the answer comes, and hangs up after `chunks` chunks of output. If we
         are cancelled, the reply keeps what it has."""
-        started = time.monotonic()
+        limit = max(n if isinstance(n := body.get(key), int) else 0 for key in LENGTH_FIELDS)
+        response, failure = Generation(reply, limit, chunks), None
         try:
-            async with self._session.post(
-                self.url + route,
-                data=aiohttp.BytesPayload(
-                    msgspec.json.encode(body), content_type="application/json"
-                ),
-                allow_redirects=False,  # A redirect could take the API key to another host.
-            ) as response:
-                reply.status = response.status
-                if response.status == 200:
-                    limit = max(
-                        n if isinstance(n := body.get(k), int) else 0 for k in LENGTH_FIELDS
-                    )
-                    await self._read_reply(response, reply, started, limit, chunks)
-                else:
-                    await self._read_refusal(response, reply)
-        except (aiohttp.ClientError, OSError) as error:
-            if reply.error is None:
-                reply.outcome = Outcome.UNREACHABLE if _is_refusal(error) else Outcome.BROKEN
-                reply.error = _describe(error)
-
-    async def _read_reply(
-        self,
-        response: aiohttp.ClientResponse,
-        reply: Reply,
-        started: float,
-        limit: int,
-        chunks: int | None,
-    ) -> None:
-        reader, size = ReplyReader(reply), 0
-        while not reply.done_marker and (data := await response.content.readany()):
-            reader.feed(data, int((time.monotonic() - started) * 1000))
-            if (
-                chunks
-                and len(reply.chunk_ms) >= chunks
-                and not (reply.finish_reason or reply.error)
-            ):
-                response.close()
-                return
-            if (size := size + len(data)) > MAX_REPLY_BYTES:
-                reply.malformed = f"a reply without end: more than {MAX_REPLY_BYTES >> 20} MiB"
-                break
-            # Generous, since a chunk may hold less than a token.
-            if 0 < limit < len(reply.chunk_ms) // 8 - 32 and not reply.reasoned:
-                reply.malformed = f"a reply without end: far past its {limit} tokens"
-                break
-        reader.finish(int((time.monotonic() - started) * 1000))
-        if reply.error is None:
-            reply.outcome = Outcome.COMPLETED
-
-    async def _read_refusal(self, response: aiohttp.ClientResponse, reply: Reply) -> None:
-        reply.error = error_message(await _read_up_to(response, 1 << 16)) or response.reason or ""
-        wait = response.headers.get("Retry-After")
-        reply.outcome = classify(response.status, reply.error, wait is not None)
-        reply.retry_after = float(wait) if wait and wait.isdecimal() else None
+            await self._origin.exchange(route, msgspec.json.encode(body), response)
+        except OSError as error:
+            failure = error
+        finally:
+            response.close()
+        response.conclude(failure)

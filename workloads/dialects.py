@@ -22,7 +22,7 @@ class Dialect:
     cuts_prompts: bool = False
     # The fields that may bypass its prefix cache. The preflight tries them in turn.
     cold_switches: tuple[str, ...] = ()
-    # By its version: the host memory that it fills with cached prompts by default, which is no leak.
+    # By its version: the host memory that it fills with cached prompts, which is no leak.
     prompt_cache_mib: Callable[[str], int] = lambda _: 0
 
 

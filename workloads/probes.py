@@ -15,7 +15,7 @@ from workloads.types import CANARY, Json, Outcome, Profile, Reply, Request, Scri
 RECALL_TOKENS = 24
 CANARY_TOKENS = 32
 LONG_ESSAY = 64
-# For a request that only asks what is cached. After one token, llama.cpp cannot reuse a hybrid state.
+# For a request that only asks what is cached: after just one, llama.cpp may not reuse a state.
 FEW_TOKENS = 4
 PROSE_SHARE = 1.4  # `tokens_per_char` allows for logs and schemas, which cost this much more.
 

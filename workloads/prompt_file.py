@@ -124,6 +124,6 @@ def _prompt(entry: Entry) -> Prompt:
     found = next((fields[key] for key in QUESTIONS if key in fields), None)
     if not isinstance(found, str) or not found.strip():
         raise entry.error(
-            "it has no text under `prompt` or `question`, and no `messages` that end with the user's"
+            "it has no text in `prompt` or `question`, nor `messages` that end with the user's"
         )
     return Prompt(found.strip(), answer)

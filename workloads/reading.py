@@ -5,7 +5,7 @@ import math
 import re
 from collections.abc import Iterable
 from itertools import islice, zip_longest
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 from msgspec import Struct
@@ -100,7 +100,31 @@ class _Chunk(Struct):
     object: str | None = None
 
 
+class _PlainDelta(Struct, gc=False):
+    content: str
+    reasoning: None = None
+    reasoning_content: None = None
+    tool_calls: None = None
+
+
+class _PlainChoice(Struct, gc=False):
+    delta: _PlainDelta
+    index: Literal[0] = 0
+    finish_reason: None = None
+    logprobs: None = None
+    token_ids: None = None
+    prompt_token_ids: None = None
+
+
+class _PlainChunk(Struct, gc=False):
+    choices: tuple[_PlainChoice]
+    usage: None = None
+    timings: None = None
+    error: None = None
+
+
 _decode = msgspec.json.Decoder(_Chunk, strict=False).decode
+_decode_plain = msgspec.json.Decoder(_PlainChunk).decode
 
 
 def _finite(value: float | None) -> float | None:
@@ -144,8 +168,25 @@ class ReplyReader:
         if self._whole is not None:
             self._whole.append(data)
             return
+        reply, texts = self.reply, []
         for event in self._events.feed(data):
-            self._take(event, elapsed_ms)
+            try:  # Unless counts or logprobs come with them, most events are only a little text.
+                rich = reply.completion_tokens or reply.logprobs
+                text = "" if rich else _decode_plain(event).choices[0].delta.content
+            except (msgspec.MsgspecError, UnicodeError, RecursionError):
+                text = ""
+            if text and not reply.finish_reason:
+                texts.append(text)
+            else:
+                self._take_texts(texts, elapsed_ms)
+                self._take(event, elapsed_ms)
+        self._take_texts(texts, elapsed_ms)
+
+    def _take_texts(self, texts: list[str], elapsed_ms: int) -> None:
+        if texts:
+            self.reply.text += "".join(texts)
+            self.reply.chunk_ms += [elapsed_ms] * len(texts)
+            texts.clear()
 
     def finish(self, elapsed_ms: int) -> None:
         events = self._events.flush() if self._whole is None else [b"".join(self._whole)]

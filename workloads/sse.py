@@ -15,6 +15,10 @@ class EventSplitter:
         self.stray: bytes | None = None  # The first line that is no part of the format.
 
     def feed(self, chunk: bytes) -> list[bytes]:
+        if chunk.startswith(b"data: ") and chunk.endswith(b"\n\n") and self._is_between_events:
+            events = chunk[6:-2].split(b"\n\ndata: ")  # As nearly every server writes them.
+            if chunk.count(b"\n") == 2 * len(events) and b"\r" not in chunk and all(events):
+                return events
         if self._after_cr and chunk.startswith(b"\n"):
             chunk = chunk[1:]
         self._after_cr = chunk.endswith(b"\r")
@@ -33,6 +37,10 @@ class EventSplitter:
                     events.append(data)
                 self._aside = False
         return events
+
+    @property
+    def _is_between_events(self) -> bool:
+        return not (self._partial or self._data or self._aside or self._after_cr)
 
     def flush(self) -> list[bytes]:
         """The last event, for servers that close without the blank line."""

@@ -79,7 +79,7 @@ class Reply(Struct, kw_only=True, omit_defaults=True):
     reasoning_tokens: int | None = None
     token_ids: list[int] = []
     prompt_ids: list[int] = []
-    # By position: the token, its logprob (None if not finite), and the likeliest tokens with theirs.
+    # By position: the token, its logprob (None if not finite), and those of the likeliest.
     tokens: list[str] = []
     logprobs: list[float | None] = []
     top: list[dict[str, float]] = []

@@ -27,7 +27,7 @@ STRETCH_SECONDS = 8
 def _rate(exchange: Exchange) -> float | None:
     drafted, accepted = exchange.gained("drafted"), exchange.gained("accepted")
     if drafted is None and (steps := exchange.gained("verified")):
-        # SGLang counts steps: each gives one token and its accepted drafts, and so does the prefill.
+        # SGLang counts steps. Each gives its accepted drafts and one token; so does the prefill.
         drafted = exchange.reply.generated - 1
         accepted = drafted - steps if steps <= drafted else None
     plausible = drafted and accepted is not None and 4 <= drafted <= 32 * exchange.reply.generated

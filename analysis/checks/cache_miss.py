@@ -58,8 +58,8 @@ class CacheMiss(Check):
                 self._cleared += 1
                 return
         words = (
-            f"A prompt of {length:,} tokens had {retry.reply.cached_tokens:,} of them cached, though "
-            f"it had just been sent. {self._hits} prompts of {self._shortest:,} to "
+            f"A prompt of {length:,} tokens had {retry.reply.cached_tokens:,} of them cached, "
+            f"though it had just been sent. {self._hits} prompts of {self._shortest:,} to "
             f"{self._longest:,} tokens had hit before."
         )
         self.report(subject, words, "repeat not cached", aftermath=Aftermath(None, TRIES, TRIES))

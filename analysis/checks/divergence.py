@@ -200,14 +200,14 @@ class Divergence(Check):
         if self._is_judged(way) and (noise.outliers(way) or noise.drifts(way)):
             self._accuse(way, worst)
         elif self._max_kl is not None and len(readings) >= gated and kl > self._max_kl:
-            if way is not Way.DECODE or self._continuable:
-                how, against = WORDS[way]
-                words = (
-                    f"Replies {how} differ from {against} by a mean KL of {kl:.2g} over "
-                    f"{len(readings)} comparisons, and --max-kl allows {self._max_kl:g}."
-                )
-                self._failed[way] = words
-                self.report(worst.subject, words, f"{way} over max-kl")
+            if way is Way.DECODE and not self._continuable:
+                return
+            how, against = WORDS[way]
+            self._failed[way] = words = (
+                f"Replies {how} differ from {against} by a mean KL of {kl:.2g} over "
+                f"{len(readings)} comparisons, and --max-kl allows {self._max_kl:g}."
+            )
+            self.report(worst.subject, words, f"{way} over max-kl")
 
     def _accuse(self, way: Way, pair: Pair) -> None:
         noise, reading, (how, against) = self._noise, pair.reading, WORDS[way]

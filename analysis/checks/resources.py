@@ -74,11 +74,9 @@ class Gauges(Check):
             if not rising or level > rising[-1]:
                 rising.append(level)
         grown = [gauge for gauge in GAUGES if len(self._rising.get(gauge, ())) > 1]
-        if grown and not (exchange.control or self.docket.cases or self._reported):
-            if self._tried_at.get(grown[0]) != self._rising[grown[0]][-1]:
-                self.docket.open(
-                    self.name, exchange, self._inquire(exchange, grown[0]), Urgency.SUSPECT
-                )
+        new = [gauge for gauge in grown if self._tried_at.get(gauge) != self._rising[gauge][-1]]
+        if new and not (exchange.control or self.docket.cases or self._reported):
+            self.docket.open(self.name, exchange, self._inquire(exchange, new[0]), Urgency.SUSPECT)
 
     def _inquire(self, canary: Exchange, gauge: str) -> Inquiry:
         rising = self._rising[gauge]
@@ -197,7 +195,8 @@ class Memory(Check):
             words = (
                 f"The server's memory grew from {warm.used:,.0f} to {now.used:,.0f} MiB in the "
                 f"{now.t - warm.t:,.0f} s after its warm-up, and still grows by "
-                f"{now.grown(first) / (now.requests - first.requests):.2f} MiB with each short request."
+                f"{now.grown(first) / (now.requests - first.requests):.2f} MiB with each "
+                "short request."
             )
             self.report(canary, words, "memory", aftermath=Aftermath(Scope.EVERYONE))
 

@@ -112,11 +112,11 @@ class Slowdown(Check):
         for level in (exchange.company - 1, exchange.company):
             here, above = self._gaps[level], self._gaps[level + 1]
             untried = level in SMALL_LEVELS and level not in self._tried
-            if untried and min(len(here), len(above)) >= 3 and self._canary:
-                if median(here) > LEVEL_FACTOR * median(above) + 1:
-                    self._tried.add(level)
-                    steps = self._inquire_level(self._canary, level)
-                    self.docket.open(f"{self.name}: level", exchange, steps, Urgency.SUSPECT)
+            known = untried and min(len(here), len(above)) >= 3
+            if known and self._canary and median(here) > LEVEL_FACTOR * median(above) + 1:
+                self._tried.add(level)
+                steps = self._inquire_level(self._canary, level)
+                self.docket.open(f"{self.name}: level", exchange, steps, Urgency.SUSPECT)
 
     def _inquire_level(self, canary: Exchange, level: int) -> Inquiry:
         self._contended.clear()

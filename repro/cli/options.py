@@ -53,8 +53,8 @@ OPTIONS = [
     Grouped(TRAFFIC, "--raw", "Send --prompts as raw completions, and not as chat.", is_flag=True),
     Grouped(TRAFFIC, "--shots", "Put the first N of --prompts, with their answers, before each of "
             "the others.", type=click.IntRange(0), metavar="N"),
-    Grouped(TRAFFIC, "--concurrency", "Conversations at once, and the size of a burst.  [default: 8, "
-            "or 4 if gentle or slow; bursts go past the batch limit]",
+    Grouped(TRAFFIC, "--concurrency", "Conversations at once, and the size of a burst.  "
+            "[default: 8, or 4 if gentle or slow; bursts go past the batch limit]",
             type=click.IntRange(1, 10_000), metavar="N"),
     Grouped(TRAFFIC, "--seed", "The same seed plans the same traffic.  [default: random]",
             type=click.IntRange(0, 2**63 - 1), metavar="N"),
@@ -72,10 +72,10 @@ OPTIONS = [
             type=click.Path(dir_okay=False), multiple=True),
     Grouped(VERDICT, "--max-kl", "Call a mean KL above this a divergence, whatever the server's "
             "noise.", type=click.FloatRange(0), metavar="NATS"),
-    Grouped(VERDICT, "--keep-going", "Carry on after a fault, restarting a launched server if need "
-            "be, and group repeats.", is_flag=True),
-    Grouped(VERDICT, "--ignore", "Set aside a known kind of fault, or a signature or its start, and "
-            "carry on. May be repeated.", multiple=True, metavar="FAULT"),
+    Grouped(VERDICT, "--keep-going", "Carry on after a fault, restarting a launched server "
+            "if need be, and group repeats.", is_flag=True),
+    Grouped(VERDICT, "--ignore", "Set aside a known kind of fault, or a signature or its start, "
+            "and carry on. May be repeated.", multiple=True, metavar="FAULT"),
     Grouped(VERDICT, "--require", "The run is inconclusive if this check is unknown. May be "
             "repeated.", multiple=True, metavar="CHECK"),
     Grouped(BUDGET, "--duration", "End this long after readiness, such as 90s or 8h.",

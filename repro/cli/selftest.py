@@ -75,9 +75,7 @@ def selftest(
         card = scorecard.open_card(out, dict(settings))
         left = [(row.case.seeds - len(row.trials), row.case) for row in scorecard.rows(card, cases)]
         minutes = sum(count * case.seconds for count, case in left) / 60
-        click.echo(
-            f"{sum(count for count, _ in left)} soaks to run, in {minutes:.0f} min of traffic at most."
-        )
+        click.echo(f"{sum(count for count, _ in left)} soaks to run: {minutes:.0f} min at most.")
         try:
             for trial in scorecard.run_missing(card, cases, out, flags):
                 found = f"{trial.kind} after {trial.seconds} s" if trial.kind else trial.verdict

@@ -31,7 +31,6 @@ async def soak(run: Run) -> None:
     client = Client(run.options.url or f"http://127.0.0.1:{free_port()}", run.options.headers)
     run.catch_signals()
     async with AsyncExitStack() as stack:
-        stack.push_async_callback(client.close)
         beside(stack, run.keep_on_disk())
         driver = Soak(run, client)
         while await driver.one_boot():

@@ -15,8 +15,6 @@ async def watch(run: Run) -> None:
     observers = Observers(run, client, launched=False)
     run.catch_signals()
     async with AsyncExitStack() as stack:
-        if client:
-            stack.push_async_callback(client.close)
         beside(stack, run.keep_on_disk())
         stack.push_async_callback(observers.stop)
         stack.callback(run.say, "stopping", "The watch is over.")
