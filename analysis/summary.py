@@ -122,7 +122,7 @@ def _doubt(
     exposure = tally.exposure(clean=False)
     if ends_in_silence(tally.silence_at_end, record.info):
         return f"the run was cut off after {tally.silence_at_end:.0f} s without a token"
-    if tally.refused_at_end >= MIN_REQUESTS and exposure.refused <= exposure.completed:
+    if min(tally.refused_at_end, exposure.completed) >= MIN_REQUESTS:
         return f"the server stopped serving, and refused the rest with {tally.last_refusal}"
     if exposure.refused > exposure.completed:
         return f"the server refused most requests, the last with {tally.last_refusal}"

@@ -104,10 +104,10 @@ class Mix:
         if not await self._fitting.learn(observers, self.goes_on):
             return False
         self._baselined = self._traffic.boot
-        requests = self._check_up()  # The first of them thrice, to learn how it varies.
-        await self._traffic.play(
-            "canary", probes.in_turn(requests[:1] * 2 + requests), self.goes_on
-        )
+        requests = self._check_up()
+        # The first is repeated, to learn how it varies. Where it may be cached, once more.
+        requests[:0] = requests[:1] * (2 if self._traffic.profile.cold_switch else 3)
+        await self._traffic.play("canary", probes.in_turn(requests), self.goes_on)
         return True
 
     def _check_up(self, number: int | None = None) -> list[Request]:

@@ -2,10 +2,11 @@
 
 import json
 import os
+import re
 
 import pytest
 
-from tests.running import kinds, soak
+from tests.running import kinds, repro, soak
 
 
 def test_the_race_is_found_and_placed(tmp_path, device):
@@ -56,3 +57,17 @@ def test_a_real_xid_from_both_monitors_is_one_fault(tmp_path):
     assert {entry["source"] for entry in xids} == {"kernel", "nvml"}
     assert all("Blamed on the server" in entry["meaning"] for entry in xids)
     assert "Xid 31" in (tmp_path / "report.html").read_text()
+
+
+def test_selftest_finds_a_silent_defect_and_resumes(tmp_path, device):
+    def selftest(*more):
+        given = ("--only", "track-boundary-label", "--out", tmp_path, *more)
+        with repro("selftest", *given, "--", "--device", device) as process:
+            return process.communicate(timeout=300)[0], process.returncode
+
+    output, status = selftest()
+    assert status == 0 and re.search(r"label \| 1 of 1 \| divergence \|.*\| 0 of 1", output)
+    output, status = selftest()
+    assert status == 0 and "0 soaks to run" in output and "Found 1 of 1" in output
+    output, status = selftest("--duration", "5s")
+    assert status == 2 and "same options" in output

@@ -32,8 +32,8 @@ class Mock:
             return 403, "No team"
         if self.mode == "unnamed-limit" and prompt >= 1200:
             return 500, "the input length exceeds the context length"
-        if prompt >= (1200 if self.mode == "hidden-limit" else LIMIT):
-            return 400, f"This model's maximum context length is 1200 tokens; you sent {prompt}."
+        if prompt >= (limit := 1200 if self.mode == "hidden-limit" else LIMIT):
+            return 400, f"This model's maximum context length is {limit} tokens; you sent {prompt}."
         if self.mode == "strict":
             for field in ("stream_options", "seed", "logprobs"):
                 if field in body:
@@ -55,6 +55,8 @@ class Mock:
     async def chat(self, request):
         self.requests += 1
         number, body = self.requests, await request.json()
+        if self.mode == "echo":
+            print("body", json.dumps(body), flush=True)
         prompt = len(json.dumps([body["messages"], body.get("tools")])) // 4
         if refusal := self.refusal(request, body, prompt):
             return web.json_response({"error": {"message": refusal[1]}}, status=refusal[0])
@@ -64,7 +66,7 @@ class Mock:
             async with self.slot:
                 await asyncio.sleep(prompt / 500)
         runaway = self.mode == "runaway" and number == AFTER
-        count = 100_000 if runaway else min(body["max_tokens"], 60)
+        count = 100_000 if runaway else min(body.get("max_tokens", 60), 60)
         for token in range(count):
             await self.send(response, {"delta": {"content": f" word{token}"}})
             if number >= AFTER and token == 5 and await self.strike(number, request, response):

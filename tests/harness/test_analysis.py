@@ -207,7 +207,34 @@ def test_no_evidence_is_not_a_pass(judged):
     watching = event(1, "monitor", name="kernel log", working=True)
     summary = judged(watching, run=info(remote=True, options={"url": "http://gpu-7.example.org"}))
     assert summary.verdict == "clean"
-    assert {c.name for c in summary.checks if c.verdict == "unknown"} == {"crash", "hang", "gpu"}
+    assert {c.name for c in summary.checks if c.verdict == "pass"} == {"error", "protocol"}
+
+
+@pytest.mark.parametrize(
+    ("required", "verdict"), [("error", "clean"), ("divergence", "inconclusive")]
+)
+def test_a_required_check_may_not_be_unknown(judged, required, verdict):
+    assert judged(run=info(options={"require": [required]})).verdict == verdict
+
+
+@pytest.mark.parametrize(
+    ("options", "faults", "ignored"),
+    [
+        ({}, [("error:boom", 1)], []),
+        ({"keep_going": True}, [("error:boom", 2), ("protocol:stream cut", 1)], []),
+        ({"ignore": ["error"]}, [("protocol:stream cut", 1)], [("error:boom", 2)]),
+        ({"ignore": ["error:bo", "protocol"]}, [], [("error:boom", 2), ("protocol:stream cut", 1)]),
+        ({"ignore": ["error:other"]}, [("error:boom", 1)], []),
+    ],
+)
+def test_a_known_fault_hides_no_other_and_repeats_are_counted(judged, options, faults, ignored):
+    failed = {"outcome": Outcome.ERROR, "status": 500, "error": "boom"}
+    cut = exchange(51, 7, 8, outcome=Outcome.BROKEN, status=200)
+    items = [*exchange(50, 5, 6, **failed), *cut, *exchange(52, 9, 10, **failed)]
+    summary = judged(*items, run=info(options=options))
+    assert [(fault.signature, fault.count) for fault in summary.faults] == faults
+    assert [(fault.signature, fault.count) for fault in summary.ignored] == ignored
+    assert summary.verdict == ("fault" if faults else "clean")
 
 
 def test_a_check_that_throws_is_unknown_and_the_others_go_on():

@@ -112,3 +112,10 @@ def test_watch_sees_each_crash_across_restarts(tmp_path):
     assert "GGML_ASSERT" in summary["faults"][0]["signature"]
     assert "GGML_ASSERT" not in json.dumps(summary["faults"][1]["evidence"])
     assert "GGML_ASSERT" in (out / "server.log").read_text()
+
+
+def test_keep_going_restarts_the_server_and_groups_the_crashes(tmp_path):
+    status, summary, _ = soak(tmp_path, *launch("exit-0"), "--keep-going", "--tokens", 700)
+    (fault,) = summary["faults"]
+    assert (status, fault["signature"]) == (1, "crash:exit status 0")
+    assert len(logged_pids(tmp_path)) == summary["exposure"]["boots"] >= fault["count"] > 1

@@ -1,13 +1,15 @@
 import json
-from itertools import pairwise
+from itertools import islice, pairwise
 from random import Random
 
 import pytest
 
+from analysis.record import Ended, Started
+from tests.harness.simulation import Server, Simulation
 from training.teacher import answer
-from workloads import agent, grow
+from workloads import agent, churn, grow, pressure, revisit, sweep
 from workloads.text import codewords
-from workloads.types import Outcome, Plan, Profile, Reply, ToolCall
+from workloads.types import OVERLONG, Outcome, Plan, Profile, Reply, ToolCall
 
 
 def plan(seed="1", context=8192, **profile):
@@ -93,3 +95,46 @@ def test_grow_is_one_conversation_of_long_warm_replies():
     requests = play(script)
     shapes = {(r.max_tokens, r.params["min_tokens"], r.params["temperature"]) for r in requests}
     assert shapes == {(1000, 1000, 0.7)} and len(requests[-1].messages) == 32
+
+
+def simulated(workload, server=None, **settings):
+    """The requests of one pass, each with its reply."""
+    simulation = Simulation(server or Server())
+    simulation.profile.context_limit = 8192
+    made = Plan(seed="1", profile=simulation.profile, concurrency=4, context=8192, **settings)
+    widths = []
+    for wave in workload(made):
+        widths.append(len(wave))
+        simulation.wave(wave)
+    requests = {i.id: i.request for i in simulation.items if isinstance(i, Started)}
+    ends = [i for i in simulation.items if isinstance(i, Ended)]
+    return [(requests[end.id], end.reply) for end in ends], widths
+
+
+def test_the_sweep_meets_every_residue_and_each_side_of_each_boundary():
+    lengths = {reply.prompt_tokens for _, reply in simulated(sweep.waves)[0]}
+    assert {length % 128 for length in lengths} == set(range(128))
+    assert {1, 2, 3, 4, 5, 511, 512, 513, 2047, 2048, 2049} <= lengths
+    far = simulated(sweep.far_waves)[0]
+    assert {4095, 4096, 4097, 8191, 8192, 8193} <= {reply.prompt_tokens for _, reply in far}
+    assert all(request.tag == OVERLONG for request, reply in far if reply.prompt_tokens > 8190)
+
+
+def test_churn_dwells_at_each_small_level_and_bursts_past_the_batch_limit_unless_gentle():
+    widths = simulated(churn.waves)[1]
+    assert set(range(1, 10)) <= set(widths) and 16 in widths
+    assert max(simulated(churn.waves, gentle=True)[1]) == 4
+
+
+def test_pressure_asks_for_more_than_the_cache_holds():
+    profile = Profile(cache_tokens=20_000, prefill_rate=5000, tokens_per_char=0.25)
+    (wave,) = pressure.waves(Plan(seed="1", profile=profile, concurrency=4, context=8192))
+    sizes = [next(script).prompt_estimate for script in wave]
+    assert sum(sizes) > 20_000 and max(sizes) < 8192 * 0.7
+
+
+def test_revisit_hits_on_a_cache_of_large_blocks():
+    large = type("Large", (Server,), {"block": 528})()
+    done = simulated(lambda plan: islice(revisit.waves(plan), 7), large)[0]
+    hit = {request.tag for request, reply in done if reply.cached_tokens}
+    assert {"repeat", "return", "branch", "extension", "follow_up"} <= hit

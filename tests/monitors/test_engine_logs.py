@@ -113,8 +113,10 @@ def test_a_restart_parts_two_incidents():
         (
             "[2026-03-03 04:05:06] server_args={'context_length': None, 'disable_overlap_schedule': True, 'disable_radix_cache': False, 'speculative_algorithm': 'EAGLE', 'speculative_num_steps': 3, 'tp_size': 2}\n"
             "[2026-03-03 04:05:09] max_total_num_tokens=9, chunked_prefill_size=4096, context_len=40960",
-            {"async_scheduling": False, "prefix_caching": True, "speculative_tokens": 3, "tensor_parallel": 2, "prefill_chunk": 4096, "max_context": 40960},
+            {"async_scheduling": False, "prefix_caching": True, "speculative_tokens": 3, "tensor_parallel": 2, "prefill_chunk": 4096, "max_context": 40960, "cache_tokens": 9},
         ),
+        ("srv load_model: prompt cache is enabled, size limit: 256 MiB", {"prompt_cache_mib": 256}),
+        ("srv load_model: prompt cache is disabled - use `--cache-ram N`", {"prompt_cache_mib": 0}),
         ("llama_context: n_ctx = 8192\nsrv load_model: initializing, n_slots = 4, n_ctx_slot = 2048", {"max_sequences": 4, "max_context": 2048}),
         ('time=1 level=INFO source=a.go:1 msg="starting llama-server" cmd="/bin/llama-server -c 8192 -np 2"', {"max_context": 4096}),
         ("Received request 1: prompt: 'it says Using max model len 512'", {}),

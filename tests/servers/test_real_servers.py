@@ -47,6 +47,13 @@ def test_llama_cpp_killed_or_stopped(tmp_path, number, kind):
     assert kinds(summary) == [kind]
 
 
+def test_llama_cpp_9222_crashes_on_a_hybrid_model(tmp_path):
+    target = ("--launch", f"LLAMA_MODEL=hybrid {LLAMA[1]}")
+    _, summary, _ = soak(tmp_path, *target, "--duration", "2m", timeout=FIRST_USE)
+    assert kinds(summary) == ["crash"]
+    assert "failed to remove sequence" in summary["faults"][0]["signature"]
+
+
 def test_vllm_is_clean_and_its_flags_are_read_back(tmp_path):
     asked = ("--no-async-scheduling", "--enable-auto-tool-choice", "--tool-call-parser", "hermes")
     status, summary, _ = soak(tmp_path, *VLLM, "--tokens", "8k", "--", *asked, timeout=FIRST_USE)
@@ -55,6 +62,9 @@ def test_vllm_is_clean_and_its_flags_are_read_back(tmp_path):
     assert (server["dialect"], server["version"]) == ("vllm", "0.35.0")
     expected = {"async_scheduling": False, "prefix_caching": True, "block_size": 64}
     assert flags.items() >= expected.items()
+    profile = json.loads((tmp_path / "run.json").read_text())["profile"]
+    learned = {"hits_from": "metrics", "cache_block": 64, "cold_switch": "cache_salt"}
+    assert profile.items() >= (learned | {"continues": "ids"}).items()
 
 
 def test_vllm_crashes_although_it_exits_0(tmp_path):

@@ -1,0 +1,63 @@
+"""The client against the ways in which an HTTP response can be framed, and can end."""
+
+import asyncio
+import contextlib
+
+import pytest
+
+from workloads.client import Client
+from workloads.types import Outcome, Reply
+
+TOKEN = b'data: {"choices": [{"delta": {"content": "a"}}]}\n\n'
+BODY = TOKEN * 3 + b'data: {"choices": [{"delta": {}, "finish_reason": "stop"}]}\n\n'
+OK, CHUNKED = b"HTTP/1.1 200 OK\r\n", b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n"
+
+
+def chunk(data):
+    return b"%x\r\n%s\r\n" % (len(data), data)
+
+
+async def exchange(pieces, stay=False, chunks=None):
+    heads = []
+
+    async def answer(reader, writer):
+        heads.append(await reader.readuntil(b"\r\n\r\n{}"))
+        for piece in pieces:
+            writer.write(piece)
+            await asyncio.sleep(0.01)
+        with contextlib.suppress(ConnectionError):
+            await (reader.read() if stay else writer.drain())
+        writer.close()
+
+    async with await asyncio.start_server(answer, "127.0.0.1") as server:
+        url = f"http://me:p%40ss@127.0.0.1:{server.sockets[0].getsockname()[1]}/llm"
+        reply = Reply(outcome=Outcome.CANCELLED)
+        await asyncio.wait_for(Client(url, {"x-team": "a"}).send("/v1", {}, reply, chunks), 30)
+    return reply, heads[0]
+
+
+@pytest.mark.parametrize(
+    ("pieces", "stay", "outcome", "text"),
+    [
+        ([CHUNKED, chunk(BODY[:9]), chunk(BODY[9:]), chunk(b"")], True, "completed", "aaa"),
+        ([b"HTTP/1.0 200 OK\r\n\r\n", BODY], False, "completed", "aaa"),
+        ([b"HTTP/1.1 100 Continue\r\n\r\n", OK, b"\r\n", BODY], False, "completed", "aaa"),
+        ([CHUNKED, chunk(BODY), chunk(b"data: [DO"), chunk(b"NE]\n\n")], True, "completed", "aaa"),
+        ([CHUNKED, chunk(TOKEN), chunk(TOKEN)], False, "broken", "aa"),
+        ([OK, b"Content-Length: 999\r\n\r\n", TOKEN], False, "broken", "a"),
+        ([b"SSH-2.0\r\n"], True, "broken", ""),
+        ([], False, "broken", ""),
+        ([b"HTTP/1.1 429 Busy\r\nContent-Length: 0\r\n\r\n"], True, "busy", ""),
+        ([b"HTTP/1.1 307 Go\r\nLocation: /x\r\nContent-Length: 0\r\n\r\n"], True, "refused", ""),
+    ],
+)
+def test_how_a_response_ends(pieces, stay, outcome, text):
+    reply, _ = asyncio.run(exchange(pieces, stay))
+    assert (reply.outcome, reply.text, len(reply.chunk_ms)) == (outcome, text, len(text))
+
+
+def test_it_hangs_up_where_asked_and_sends_the_login_and_headers():
+    reply, head = asyncio.run(exchange([CHUNKED, chunk(TOKEN * 2)], stay=True, chunks=2))
+    assert (reply.outcome, reply.text) == ("cancelled", "aa")
+    assert head.startswith(b"POST /llm/v1 HTTP/1.1\r\nHost: 127.0.0.1:")
+    assert b"Authorization: Basic bWU6cEBzcw==\r\n" in head and b"X-Team: a\r\n" in head

@@ -1,0 +1,194 @@
+"""Traces, prompt files, and the user's own Python."""
+
+import csv
+import gzip
+import io
+import json
+import re
+from pathlib import Path
+
+import pytest
+
+from analysis.accuracy import is_right
+from analysis.report import build
+from tests.harness.mocks import launch
+from tests.running import kinds, soak
+from workloads import prompt_file, trace
+from workloads.body import build_body
+from workloads.saved import InputError
+from workloads.types import Outcome, Plan, Profile, Reply
+
+PLAN = Plan(seed="1", profile=Profile(model="m", models=["m", "lora"]), concurrency=1, context=8192)
+HELLO = [{"role": "user", "content": "Héllo\u2028there"}]
+BODIES = [
+    {"model": "lora", "messages": HELLO, "id_slot": 2, "stream": True, "max_completion_tokens": 5},
+    {"model": "m", "prompt": [1, 2], "stream": False, "logprobs": 3},
+]
+TURNS = [("gpt", "Cut off"), ("human", "Hi"), ("gpt", "Hello"), ("human", "Bye")]
+TRACES = {
+    "requests": BODIES,
+    "batch": [{"custom_id": "a", "url": "/v1/chat/completions", "body": body} for body in BODIES],
+    "sharegpt": [{"conversations": [{"from": who, "value": text} for who, text in TURNS]}] * 2,
+    "mooncake": [
+        {"timestamp": 2000, "input_length": 900, "output_length": 40, "hash_ids": [7, 8]},
+        {"timestamp": 3500, "input_length": 700, "output_length": 9, "hash_ids": [7, 9]},
+    ],
+}
+PROBLEMS = [
+    {"question": 'Two, "and"\ntwo?', "answer": "2+2=<<2+2=4>>4\n#### 4"},
+    {"question": "Ten hundreds?", "answer": "#### 1,000"},
+]
+SAVES = {
+    "bom and crlf": lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
+    "blank lines": lambda text: f"\n{text}\n\n".encode(),
+    "utf-16": lambda text: text.encode("utf-16"),
+    "gzip": lambda text: gzip.compress(text.encode()),
+}
+
+
+def lines(records):
+    return "".join(f"{json.dumps(record, ensure_ascii=False)}\n" for record in records)
+
+
+def table(records, separator):
+    writer = csv.DictWriter(
+        out := io.StringIO(), records[0], delimiter=separator, lineterminator="\n"
+    )
+    writer.writeheader()
+    writer.writerows(records)
+    return out.getvalue()
+
+
+def sent(waves):
+    requests = []
+    for script in next(waves):
+        try:
+            requests.append(next(script))
+            while True:
+                requests.append(script.send(Reply(outcome=Outcome.COMPLETED, text="Mine")))
+        except StopIteration:
+            continue
+    return requests
+
+
+@pytest.fixture
+def saved(tmp_path):
+    def save(data, name="file"):
+        (tmp_path / name).write_bytes(data if isinstance(data, bytes) else data.encode())
+        return tmp_path / name
+
+    return save
+
+
+@pytest.mark.parametrize("kind", TRACES)
+def test_a_trace_gives_the_same_traffic_however_it_was_saved(saved, kind):
+    records = TRACES[kind]
+    plain = sent(trace.load(saved(lines(records))).waves(PLAN))
+    forms = [save(lines(records)) for save in SAVES.values()]
+    forms += [json.dumps(records), json.dumps(records, indent=2), lines(records).replace("\n", ",")]
+    assert plain and all(sent(trace.load(saved(form)).waves(PLAN)) == plain for form in forms)
+
+
+@pytest.mark.parametrize("kind", ["requests", "batch"])
+def test_requests_keep_their_order_and_every_field(saved, kind):
+    requests = sent(trace.load(saved(lines(TRACES[kind]))).waves(PLAN))
+    routes, bodies = zip(*(build_body(r, PLAN.profile, {}) for r in requests), strict=True)
+    assert (routes, list(bodies)) == (("/v1/chat/completions", "/v1/completions"), BODIES)
+
+
+def test_a_conversation_is_fed_the_servers_own_replies(saved):
+    second = sent(trace.load(saved(lines(TRACES["sharegpt"]))).waves(PLAN))[1]
+    assert [message["content"] for message in second.messages] == ["Hi", "Mine", "Bye"]
+
+
+def test_equal_hash_ids_share_their_text_and_keep_their_times(saved):
+    first, second = sent(trace.load(saved(lines(TRACES["mooncake"]))).waves(PLAN))
+    one, other = (request.messages[0]["content"] for request in (first, second))
+    block = len(one) * 512 // 900
+    assert one[:block] == other[:block] and one[block : block + 40] != other[block : block + 40]
+    assert [(r.not_before, r.max_tokens) for r in (first, second)] == [(0, 40), (1.5, 9)]
+
+
+def test_prompts_are_the_same_from_any_layout(saved):
+    plain = prompt_file.load(saved(lines(PROBLEMS)), 0)
+    assert [prompt.expected for prompt in plain.prompts] == ["4", "1,000"]
+    texts = [json.dumps(PROBLEMS), *(table(PROBLEMS, separator) for separator in ",;\t|")]
+    for form in (save(text) for text in texts for save in SAVES.values()):
+        assert prompt_file.load(saved(form), 0) == plain
+    assert prompt_file.load(saved(f"My set\n\n{table(PROBLEMS, ';')};\n", "a.csv"), 0) == plain
+    text = prompt_file.load(saved("[1] First, this\n\n  Second\r\n"), 0)
+    assert [prompt.question for prompt in text.prompts] == ["[1] First, this", "Second"]
+
+
+def test_shots_come_first_and_are_not_asked(saved):
+    loaded = prompt_file.load(saved(lines(PROBLEMS)), 1)
+    (chat,), (raw,) = sent(loaded.waves(PLAN, raw=False)), sent(loaded.waves(PLAN, raw=True))
+    assert [m["content"] for m in chat.messages[1:]] == ["2+2=4\n#### 4", "Ten hundreds?"]
+    assert (
+        raw.prompt.endswith("#### 4\n\nQuestion: Ten hundreds?\nAnswer:") and raw.expect == "1,000"
+    )
+
+
+@pytest.mark.parametrize(
+    ("load", "text", "words"),
+    [
+        (trace.load, f'{lines(BODIES)}\n{{"prompt": "cut\n{lines(BODIES)}', "line 4: this record is not"),
+        (trace.load, f"{lines(BODIES)}{lines(TRACES['mooncake'])}", "line 3: this is a Mooncake"),
+        (trace.load, '[\n{"prompt": "a"},\n{"messages": "b"}]', "line 3: it needs `messages`"),
+        (trace.load, '[{"prompt": "a"},\n', "cut short"),
+        (trace.load, '{"input_length": "9", "output_length": 1}', "line 1: its `input_length`"),
+        (trace.load, '{"url": "/v1/embeddings", "body": {}}', "not /v1/embeddings"),
+        (trace.load, b'{"prompt": "a"}\n{"prompt": "\xe9"}', "line 2: this is not UTF-8"),
+        (lambda path: prompt_file.load(path, 0), "prompt,answer\na,1\nb,c,2\n", "line 3: 3 cells"),
+        (lambda path: prompt_file.load(path, 0), '{"prompt": "a"}\n{"answer": 1}', "line 2: it has no"),
+        (lambda path: prompt_file.load(path, 1), "One\nTwo\n", "line 1: --shots"),
+    ],
+)  # fmt: skip
+def test_a_bad_record_is_named_by_its_line(saved, load, text, words):
+    with pytest.raises(InputError, match=re.escape(words)):
+        load(saved(text))
+
+
+@pytest.mark.parametrize(
+    ("text", "expected", "right"),
+    [
+        ("10 times 100 is $1,000.", "1000", True),
+        ("#### 18\nQuestion 2", "18.0", True),
+        ("18, or rather 19", "18", False),
+        ("<think>18</think>118", "18", False),
+        ("It is paris.", "Paris", True),
+        ("A comparison", "Paris", False),
+        ("A good pick is (B).", "B", True),
+    ],
+)
+def test_an_answer_is_scored_as_a_reader_would(text, expected, right):
+    assert is_right(Reply(outcome=Outcome.COMPLETED, text=text), expected) == right
+
+
+def test_each_prompt_is_sent_once_beside_a_trace_and_is_scored(tmp_path, saved):
+    asked = [{"prompt": f"Ask {n}", "answer": f"word{n * 10}"} for n in range(8)]
+    files = ("--prompts", saved(lines(asked), "p"), "--trace", saved(lines(BODIES[:1]), "t"))
+    status, _, output = soak(tmp_path / "run", *launch("echo"), *files, "--tokens", "3k")
+    log = (tmp_path / "run" / "server.log").read_text()
+    assert sorted(re.findall(r"Ask (\d)", log)) == list("01234567") and log.count("id_slot") > 1
+    assert status == 0 and "6 of 8 answers were right" in output
+
+
+def test_the_manuals_workload_and_check_run_and_their_finding_outlives_them(tmp_path, saved):
+    manual = (Path(__file__).parents[2] / "docs" / "extending.md").read_text()
+    workload, check = (
+        saved(code, name)
+        for name, code in re.findall(r"```python\n# (\S+)\n(.*?)```", manual, re.S)
+    )
+    status, summary, _ = soak(
+        tmp_path / "run", *launch("healthy"), "--workload", workload, "--check", check
+    )
+    assert (status, kinds(summary)) == (1, ["brevity"])
+    check.unlink()
+    assert [fault.signature for fault in build(tmp_path / "run").faults] == ["brevity:too long"]
+
+
+def test_a_mistake_in_a_workload_is_named_by_its_line(tmp_path, saved):
+    workload = saved("def waves(plan):\n    yield [1 / 0]\n", "mine.py")
+    status, _, output = soak(tmp_path / "run", *launch("healthy"), "--workload", workload)
+    assert status == 2 and "mine.py, line 2: ZeroDivisionError" in output
