@@ -11,7 +11,7 @@ SHORT_UNIT = 16  # Characters: about one token, or a few.
 RUN_REPEATS, WHOLE_REPEATS, LOOP_REPEATS = 16, 6, 4
 SCRIPTS = 4
 LAYOUT = frozenset(" \t\r\n-=_*.#~|+:,'\"`^·…─━═█░▒▓•0123456789()[]{}<>\\")
-_INNER_RUN = re.compile(r"([!?/@\ufffd\x00])\1{23}")
+_INNER_RUN = re.compile(r"([!\ufffd\x00])\1{23}")
 _SPECIAL = re.compile(r"<[^<>\s]{2,40}>|\[[A-Z_]{3,10}\d*\]")
 
 

@@ -76,6 +76,7 @@ class Case:
     steps: Inquiry
     probe: Probe
     begun: bool = False
+    put_off: bool = False  # The last request that went unanswered was told to come back later.
     answers: list[Exchange] = field(default_factory=list)
 
     @property
@@ -110,8 +111,14 @@ class Docket:
             return
         outcome, planned = exchange.reply.outcome, request.hang_up_ms or request.hang_up_chunks
         if outcome is Outcome.BUSY or (outcome is Outcome.CANCELLED and not planned):
+            case.put_off = outcome is Outcome.BUSY
             return  # It will be sent again.
         case.begun = True
+        if case.answers and exchange.id >= min(e.id for e in case.answers) + len(
+            case.probe.requests
+        ):
+            # The probe was cut short and is being sent again, unless this one was only put off.
+            case.answers = case.answers if case.put_off else []
         case.answers.append(exchange)
         if len(case.answers) == len(case.probe.requests):
             answers, case.answers = case.answers, []

@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 
 import msgspec
+from msgspec.structs import replace
 
 from analysis import record
 from analysis.privacy import Redactor
@@ -63,6 +64,8 @@ class Recorder:
         """Redacts in place, so that live checks see exactly what a later reader will."""
         if isinstance(item, Event):
             item.text, item.data = self._redact(item.text), self._redact.tree(item.data)
+        elif isinstance(item, Started) and item.request.verbatim:  # A gateway's log may hold keys.
+            item.request = replace(item.request, params=self._redact.tree(item.request.params))
         elif isinstance(item, Ended):
             reply = item.reply
             reply.error = reply.error and self._redact(reply.error)

@@ -5,6 +5,7 @@ import errno
 import json
 from collections.abc import Mapping
 from http.client import responses
+from socket import gaierror
 from time import monotonic
 from urllib.parse import urlsplit, urlunsplit
 
@@ -17,6 +18,7 @@ from workloads.wire import DisconnectedError, Origin, Page, Response
 
 MAX_REPLY_BYTES, MAX_PAGE_BYTES, MAX_REFUSAL_BYTES = 64 << 20, 8 << 20, 1 << 16
 DEAD, NO_ANSWER = 0, -1  # Statuses of `get`: refused or dropped, and timed out or unroutable.
+OUR_OWN_LIMITS = (errno.EMFILE, errno.ENFILE, errno.EADDRNOTAVAIL, errno.ENOBUFS)
 READ_EVERY = 0.2
 
 
@@ -114,6 +116,8 @@ class Generation(Response):
         elif error and not reply.done_marker:
             if reply.error is None:
                 reply.outcome = Outcome.UNREACHABLE if _is_refusal(error) else Outcome.BROKEN
+                if isinstance(error, gaierror) or error.errno in OUR_OWN_LIMITS:
+                    reply.outcome = Outcome.BUSY  # The server never saw it, so it is sent again.
                 reply.error = _describe(error)
         else:
             self._reader.finish(int((monotonic() - self._started) * 1000))
@@ -141,11 +145,13 @@ class Client:
         except (ValueError, RecursionError):
             return None
 
-    async def send(self, route: str, body: Json, reply: Reply, chunks: int | None = None) -> None:
+    async def send(
+        self, route: str, body: Json, reply: Reply, chunks: int | None = None, bounded: bool = True
+    ) -> None:
         """Fills `reply` as the answer comes, and hangs up after `chunks` chunks of output. If we
         are cancelled, the reply keeps what it has."""
         limit = max(n if isinstance(n := body.get(key), int) else 0 for key in LENGTH_FIELDS)
-        response, failure = Generation(reply, limit, chunks), None
+        response, failure = Generation(reply, limit * bounded, chunks), None
         try:
             await self._origin.exchange(route, msgspec.json.encode(body), response)
         except OSError as error:

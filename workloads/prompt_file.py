@@ -12,6 +12,7 @@ from workloads.types import Json, Plan, Request, Waves
 QUESTIONS = ("prompt", "question", "problem", "instruction", "query", "input", "text", "prompts")
 ANSWERS = ("expected", "expected_answer", "answer", "target", "reference", "label", "output")
 REPLY_TOKENS = 512
+LETTERS = "ABCDEFGHIJ"
 _CALCULATOR = re.compile(r"<<[^<>]*>>")  # GSM8K's annotations.
 
 
@@ -96,7 +97,9 @@ def _entries(path: Path, text: str) -> list[Entry]:
     tabular = bool({".csv", ".tsv"} & suffixes)
     # In a text file only the first line can be a header, as any other is a prompt.
     first = text.lstrip().partition("\n")[0]
-    if tabular or (len(first) < 200 and saved.table_entries(path, first, QUESTIONS) is not None):
+    names = re.fullmatch(r'\s*"?[\w-]*(?: [\w-]+)?"?\s*(?:[,;|\t]\s*"?[\w-]*"?\s*)*', first)
+    plain = ".txt" in suffixes and " " in first.strip()
+    if tabular or (names and not plain and saved.table_entries(path, first, QUESTIONS) is not None):
         if (rows := saved.table_entries(path, text, QUESTIONS)) is not None:
             return rows
         raise InputError(
@@ -126,4 +129,9 @@ def _prompt(entry: Entry) -> Prompt:
         raise entry.error(
             "it has no text in `prompt` or `question`, nor `messages` that end with the user's"
         )
-    return Prompt(found.strip(), answer)
+    parts = [str(fields.get("context", "")).strip(), found.strip()]
+    if isinstance(choices := fields.get("choices"), list) and 0 < len(choices) <= len(LETTERS):
+        parts.append("\n".join(f"{a}. {b}" for a, b in zip(LETTERS, choices, strict=False)))
+        if type(fields.get("answer")) is int and answer in map(str, range(len(choices))):
+            answer = LETTERS[int(answer)]
+    return Prompt("\n\n".join(filter(None, parts)), answer)

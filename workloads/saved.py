@@ -15,6 +15,7 @@ from typing import Any
 _BETWEEN = re.compile(r"[\s,\x1e\ufeff]*")  # Files that were joined keep their byte order marks.
 SEPARATORS = (",", "\t", ";", "|")
 HEADER_WITHIN = 10  # Lines: a title may stand above the header.
+RECORD_KEYS = {"prompt", "messages", "question", "problem", "instruction", "conversations", "body"}
 WRAPPERS = ("data", "rows", "records", "items", "examples", "requests", "prompts")
 
 
@@ -58,10 +59,12 @@ def read_text(path: Path) -> str:
 def json_entries(path: Path, text: str) -> Iterator[Entry]:
     """The elements of an array, or values one after another, on one line each or on several."""
     decoder, line, counted = json.JSONDecoder(strict=False), 1, 0
-    at, inside = 0, False
+    at, inside, records, texts = 0, False, 0, False
     while (at := _skip(text, at)) < len(text):
         line, counted = line + text.count("\n", counted, at), at
         if text[at] == "[]"[inside]:
+            if texts and not inside:
+                raise Entry(path, line, None).error("a record is an object or a text, not a list")
             at, inside = at + 1, not inside
             continue
         try:
@@ -76,7 +79,9 @@ def json_entries(path: Path, text: str) -> Iterator[Entry]:
             raise Entry(path, line, None).error(
                 f"this record is not valid JSON ({cause})"
             ) from error
-        yield from (Entry(path, line, each) for each in _unwrapped(value))
+        whole = not inside and not records and _skip(text, at) == len(text)
+        records, texts = records + 1, texts or (inside and isinstance(value, str))
+        yield from (Entry(path, line, each) for each in (_unwrapped(value) if whole else [value]))
     if inside:
         raise Entry(path, line, None).error("the file ends inside its array, so it was cut short")
 
@@ -89,7 +94,7 @@ def _skip(text: str, at: int) -> int:
 def _unwrapped(value: Any) -> list[Any]:
     if isinstance(value, dict):
         for key in WRAPPERS:
-            if isinstance(value.get(key), list) and not {"prompt", "messages"} & value.keys():
+            if isinstance(value.get(key), list) and not RECORD_KEYS & value.keys():
                 return list(value[key])
     return [value]
 
@@ -114,6 +119,11 @@ def table_entries(path: Path, text: str, columns: Collection[str]) -> list[Entry
         fitting = [sep for sep, names in found.items() if {*names} & {*columns}]
         if fitting:
             separator = max(fitting, key=lambda sep: len(found[sep]))
+            filled = (
+                sum(map(bool, map(str.strip, line.split(separator)))) for line in lines[:start]
+            )
+            if any(cells >= len(found[separator]) > 1 for cells in filled):
+                return None  # What stands above is no title, so this is a row.
             return list(
                 _rows(path, "\n".join(lines[start + 1 :]), start + 1, separator, found[separator])
             )

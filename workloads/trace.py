@@ -1,9 +1,10 @@
 """`--trace`: the user's own traffic, recognised by its content."""
 
 import json
+import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cache
 from pathlib import Path
 from random import Random
 from typing import Any
@@ -18,11 +19,13 @@ from workloads.text.prose import filler
 from workloads.types import Json, Outcome, Plan, Request, Script, Waves
 
 ROLES = {
-    **dict.fromkeys(("human", "user"), "user"),
+    **dict.fromkeys(("human", "user", "observation", "tool"), "user"),
+    "function_call": "assistant",
     **dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "assistant", "model"), "assistant"),
     "system": "system",
 }
 HASH_BLOCK = 512  # Tokens that one of Mooncake's hash ids stands for.
+STOCK_BLOCKS = 32
 OPEN_LOOP_LANES = 256
 FORMATS = "ShareGPT conversations, OpenAI request bodies or batch lines, or Mooncake lengths"
 
@@ -119,11 +122,11 @@ def _read_conversation(entry: Entry) -> list[tuple[str, str]]:
     for number, turn in enumerate(turns, 1):
         match turn:
             case {"from": str(who), "value": str(text)} | {"role": str(who), "content": str(text)}:
-                if who.lower() not in ROLES:
+                if (who := who.strip().lower()) not in ROLES:
                     raise entry.error(
                         f"turn {number} is from `{who}`, which is none of: {', '.join(ROLES)}"
                     )
-                found.append((ROLES[who.lower()], text))
+                found.append((ROLES[who], text))
             case _:
                 raise entry.error(f"turn {number} needs a text in each of `from` and `value`")
     return found if any(role == "user" for role, _ in found) else []
@@ -192,9 +195,16 @@ def _read_lengths(entry: Entry) -> Lengths:
     )
 
 
-@lru_cache(maxsize=4096)
+@cache
+def _stock(chars: int) -> str:
+    return filler(Random("trace"), STOCK_BLOCKS * chars)
+
+
 def _block_text(name: str, chars: int) -> str:
-    return f"Note {Random(name).getrandbits(32)}. {filler(Random(name), chars)}"[:chars]
+    """A number of its own, and a stretch of stock prose, which is cheaper than writing anew."""
+    number = zlib.crc32(name.encode())
+    start = number % ((STOCK_BLOCKS - 1) * chars)
+    return f"Note {number}. {_stock(chars)[start : start + chars]}"[:chars]
 
 
 def _play_lengths(plan: Plan, records: list[Lengths]) -> list[Script]:

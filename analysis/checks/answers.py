@@ -58,6 +58,8 @@ class Degenerate(BadReply):
         found = garbage.find(exchange.reply)
         if found is None or not found.unnatural:
             return False
+        if found.unit.strip() in ("/", "?", "@") and not exchange.request.code_word:
+            return False  # A banner in code, cut short. Our own prompts never ask for one.
         asked = str((exchange.request.messages, exchange.request.prompt))
         return not found.unit or found.unit * 3 not in asked
 

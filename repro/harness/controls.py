@@ -33,7 +33,6 @@ class Controls:
         """`left` is the time in which a probe's prompts must fit."""
         while go_on() and (case := self._next(elapsed(), left, least)):
             control, probe, began = case.control, case.probe, time.monotonic()
-            case.answers.clear()
             lanes = [Lane("control", probes.in_turn([each]), control) for each in probe.requests]
             await together(self._traffic.advance(lane, go_on) for lane in lanes)
             self._seconds += time.monotonic() - began

@@ -52,6 +52,7 @@ class Mix:
         self._baselined = 0  # The boot whose canaries are on record.
         self._canaries_sent, self._canary_seconds, self._last_canary = 0, 0.0, 0.0
         self.halted = self.finished = False
+        self.last_useful_boot = 0  # In which a workload had a turn.
 
     @property
     def elapsed(self) -> float:
@@ -71,7 +72,7 @@ class Mix:
         if self._baselined != self._traffic.boot and not await self._begin_boot(observers):
             return
         while self.goes_on():
-            before = self._traffic.generated
+            before = self._traffic.generated, self._traffic.put_off
             whole = not self._turns
             owing = any(strand.debt for strand in self._strands)
             if whole:
@@ -79,7 +80,11 @@ class Mix:
             while self._turns and self.goes_on():
                 await self._take_turn(self._turns.pop(0))
                 await self._send_canaries()
-            stuck = whole and self._traffic.generated == before and not owing
+            still = (self._traffic.generated, self._traffic.put_off) == before
+            if (stuck := whole and still and not owing) and self.goes_on():
+                self._run.say(
+                    "note", "A whole round of the workloads got no token, so it was the last."
+                )
             if self.goes_on() and (stuck or not any(map(self._has_more, self._strands))):
                 self.finished = True
 
@@ -149,6 +154,7 @@ class Mix:
 
         self._fitting.announce()  # A refusal may have taught us a lower limit.
         name, strand.debt = strand.workload.name, 0
+        self.last_useful_boot = self._traffic.boot
         if strand.waves is None:
             strand.passes += 1
             strand.waves = strand.workload.waves(self._fitting.plan(strand.passes, name))

@@ -8,9 +8,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from analysis.checks.base import Check
 from analysis.incidents import KINDS
 from analysis.judge import RESULT_NAMES
+from analysis.record import RunInfo
 from repro.harness.options import Options, SetupError
 from workloads import prompt_file, trace
 from workloads.catalogue import MIX, Workload
@@ -85,6 +88,9 @@ def _run(path: Path) -> dict[str, Any]:
 def _own_checks(path: Path) -> list[type[Check]]:
     classes = [v for v in _run(path).values() if isinstance(v, type) and issubclass(v, Check)]
     if found := [check for check in classes if isinstance(vars(check).get("name"), str)]:
+        with _blaming(path):
+            for check in found:  # Now, while a mistake is still the user's and not the run's.
+                check(RunInfo(version="", command="soak", started_at="", origin=0))
         return found
     raise SetupError(f"{path} has no subclass of repro.api.Check with a `name`.")
 
@@ -98,7 +104,9 @@ def _own_workload(path: Path) -> Workload:
         with _blaming(path), contextlib.suppress(StopIteration):
             request = next(script)
             while isinstance(request, Request):
-                request = script.send((yield request))
+                # Through the record's own format, so that a field of the wrong type shows here.
+                checked = msgspec.json.decode(msgspec.json.encode(request), type=Request)
+                request = script.send((yield checked))
             raise TypeError(f"a script yields a Request, not {type(request).__name__}")
 
     def guarded(plan: Plan) -> Waves:

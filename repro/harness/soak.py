@@ -25,6 +25,7 @@ SUSPECT_SECONDS = 2.0  # A stream this silent when the budget ends may be the st
 STILL_THERE_SECONDS = 15.0
 DYING_SECONDS = 20.0  # vLLM takes 13 s to exit after its engine core was told to stop.
 FOLLOW_UP_SECONDS = 30.0
+FUTILE_BOOTS = 5
 
 
 async def soak(run: Run) -> None:
@@ -84,7 +85,11 @@ class Soak:
             if not alarm.settle() or mix.spent or run.must_end:
                 return False
             if not serves or (spoiled and not run.options.attached):
-                return True
+                if futile := self._traffic.boot - mix.last_useful_boot >= FUTILE_BOOTS:
+                    run.say(
+                        "note", f"{FUTILE_BOOTS} boots in a row failed before any workload ran."
+                    )
+                return not futile
             run.say("resumed", "The server outlived the fault, and the soak goes on.")
 
     async def _watch(

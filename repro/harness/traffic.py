@@ -24,7 +24,7 @@ from workloads.types import CANARY, OVERLONG, Outcome, Profile, Reply, Request
 T = TypeVar("T")
 BUSY_RETRIES, LONGEST_BACKOFF = 8, 30.0
 LAG_SECONDS = 2.0  # A tick this late means that we were not listening, so silence proves nothing.
-UNBOUNDED_TOKENS = 2048  # Stands in for the length of a reply that has no limit.
+UNBOUNDED_TOKENS = 32768  # For a reply with no limit, on a server that states none either.
 
 
 @dataclass(eq=False)
@@ -66,6 +66,7 @@ class Traffic:
         self._abandoned = 0.0  # Tokens that a server which ignores hang-ups may still be making.
         self.too_long: int | None = None  # The smallest request refused with no limit named.
         self._heard = time.monotonic()  # Or whenever we began to wait for something.
+        self.put_off = 0  # Requests that were told to come back later.
         self.generated = 0  # Up to a second behind for the replies in flight.
 
     async def play(
@@ -115,7 +116,7 @@ class Traffic:
         unanswered = [f.request.prompt_estimate for f in flights if not f.reply.chunk_ms]
         # A tool call, or a whole reply, may be held back until it is complete.
         held = [
-            f.request.max_tokens or UNBOUNDED_TOKENS
+            f.request.max_tokens or self.profile.context_limit or UNBOUNDED_TOKENS
             for f in flights
             if f.request.tools or not (self.profile.streams and f.request.stream)
         ]
@@ -145,12 +146,13 @@ class Traffic:
         self._run.add(started)
         try:
             route, body = build_body(request, self.profile, self._run.options.extra_body or {})
-            if request.hang_up_ms is None:
-                await self._client.send(route, body, reply, request.hang_up_chunks)
-            else:
-                with contextlib.suppress(TimeoutError):
-                    async with asyncio.timeout(request.hang_up_ms / 1000):
-                        await self._client.send(route, body, reply, request.hang_up_chunks)
+            # A trace may name its limit in a way that this server ignores.
+            sending = self._client.send(
+                route, body, reply, request.hang_up_chunks, not request.verbatim
+            )
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(request.hang_up_ms and request.hang_up_ms / 1000):
+                    await sending
             if reply.outcome is Outcome.COMPLETED:
                 alone = metered and len(self.flights) == 1
                 self._count_hits(reply, before, await self._meter(request) if alone else {})
@@ -204,6 +206,7 @@ class Traffic:
         reply, now = flight.reply, time.monotonic()
         self.flights.remove(flight)
         self._landed_tokens += reply.generated
+        self.put_off += reply.outcome is Outcome.BUSY
         self.generated = max(self.generated, self._landed_tokens)
         if reply.outcome is Outcome.COMPLETED:
             self._completed += 1

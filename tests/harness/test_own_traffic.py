@@ -120,6 +120,20 @@ def test_prompts_are_the_same_from_any_layout(saved):
     assert [prompt.question for prompt in text.prompts] == ["[1] First, this", "Second"]
 
 
+@pytest.mark.parametrize(
+    ("name", "text", "asked"),
+    [
+        ("a", '{"question": "Q1", "examples": ["e"]}\n{"question": "Q2", "data": []}', [("Q1", ""), ("Q2", "")]),
+        ("a", '{"data": [{"prompt": "Q1"}, "Q2"]}', [("Q1", ""), ("Q2", "")]),
+        ("a", '{"context": "C", "question": "Q", "choices": ["x", "y"], "answer": 1}', [("C\n\nQ\n\nA. x\nB. y", "B")]),
+        ("a.txt", "Define output, input, and state\nWell, fine", [("Define output, input, and state", ""), ("Well, fine", "")]),
+    ],
+)  # fmt: skip
+def test_no_part_of_a_record_is_taken_for_the_files_layout(saved, name, text, asked):
+    prompts = prompt_file.load(saved(text, name), 0).prompts
+    assert [(prompt.question, prompt.expected) for prompt in prompts] == asked
+
+
 def test_shots_come_first_and_are_not_asked(saved):
     loaded = prompt_file.load(saved(lines(PROBLEMS)), 1)
     (chat,), (raw,) = sent(loaded.waves(PLAN, raw=False)), sent(loaded.waves(PLAN, raw=True))
@@ -141,6 +155,7 @@ def test_shots_come_first_and_are_not_asked(saved):
         (trace.load, b'{"prompt": "a"}\n{"prompt": "\xe9"}', "line 2: this is not UTF-8"),
         (lambda path: prompt_file.load(path, 0), "prompt,answer\na,1\nb,c,2\n", "line 3: 3 cells"),
         (lambda path: prompt_file.load(path, 0), '{"prompt": "a"}\n{"answer": 1}', "line 2: it has no"),
+        (lambda path: prompt_file.load(path, 0), '["Q1", "A1"]\n["Q2", "A2"]', "line 2: a record is an object"),
         (lambda path: prompt_file.load(path, 1), "One\nTwo\n", "line 1: --shots"),
     ],
 )  # fmt: skip
@@ -167,10 +182,16 @@ def test_an_answer_is_scored_as_a_reader_would(text, expected, right):
 
 def test_each_prompt_is_sent_once_beside_a_trace_and_is_scored(tmp_path, saved):
     asked = [{"prompt": f"Ask {n}", "answer": f"word{n * 10}"} for n in range(8)]
-    files = ("--prompts", saved(lines(asked), "p"), "--trace", saved(lines(BODIES[:1]), "t"))
+    files = (
+        "--prompts",
+        saved(lines(asked), "p"),
+        "--trace",
+        saved(lines([BODIES[0] | {"api_key": "hunter2222"}]), "t"),
+    )
     status, _, output = soak(tmp_path / "run", *launch("echo"), *files, "--tokens", "3k")
     log = (tmp_path / "run" / "server.log").read_text()
     assert sorted(re.findall(r"Ask (\d)", log)) == list("01234567") and log.count("id_slot") > 1
+    assert "hunter2222" not in (tmp_path / "run" / "requests.jsonl").read_text()
     assert status == 0 and "6 of 8 answers were right" in output
 
 

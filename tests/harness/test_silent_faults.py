@@ -125,6 +125,7 @@ HABITS = {
     "weak with no switch": {"base": Weak, "has_switch": False, "counts_hits": False},
     "ignores seeds": {"honours_seeds": False},
     "guesses code words": {"tamper": guesses},
+    "a banner in code": {"tamper": saying(f"{'/' * 40}\nint main() {{}}", lambda c: c.number == 40 and not c.request.expect)},
     "large blocks": {"block": 256},
     "drafts by the text": {"acceptance": lambda s, c: 0.9 if c.request.tag == "canary" else 0.2},
     "a slow moment": {"seconds_a_token": lambda s, c: 0.06 if 20 < s.now < 24 else 0.01},
