@@ -6,7 +6,7 @@ from workloads import probes
 from workloads.pool import Pool
 from workloads.types import Plan, Request, Script, Waves
 
-DWELL = 4  # Requests of each lane at a small level.
+DWELL = 3  # Requests of each lane at a small level.
 USUAL_LIMIT, LARGEST_BURST = 128, 1100
 PATIENCE_MS = (
     6000  # A burst that takes this long has filled the queue, and a larger one only waits.
@@ -40,7 +40,8 @@ def _dwell(plan: Plan, pool: Pool, levels: tuple[int, ...]) -> Waves:
 def _bursts(plan: Plan, pool: Pool) -> Waves:
     limit = plan.profile.batch_limit or USUAL_LIMIT
     top = plan.asked_concurrency or min(LARGEST_BURST, limit + max(4, limit // 16))
-    level, slowest = 4, [0]
+    # A server that states a wide batch needs no small burst to feel its way.
+    level, slowest = 16 if (plan.profile.batch_limit or 0) >= 64 and not plan.slow else 4, [0]
 
     def timed(request: Request) -> Script:
         reply = yield request

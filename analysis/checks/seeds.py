@@ -45,7 +45,7 @@ class Seeds(Check):
     def _weigh(self, exchange: Exchange, earlier: Exchange) -> bool:
         """Whether the two split, where rounding cannot explain it and it is not yet reported."""
         found = compare(exchange.reply, earlier.reply)
-        if exchange.crowded or not found.positions:
+        if exchange.crowded or not found.positions or not exchange.reply.said:
             return False
         self._pairs += 1
         self._splits += found.split

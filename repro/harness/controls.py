@@ -13,6 +13,7 @@ from workloads import probes
 
 # The share of the run's time beyond which no inquiry of this urgency is begun.
 SHARES = {Urgency.ROUTINE: 0.35, Urgency.SUSPECT: 0.6, Urgency.AFTERMATH: float("inf")}
+TURN_SECONDS = 3  # After which a long inquiry lets those of other topics go first.
 TOPIC_SHARE, TOPIC_SECONDS = 0.04, 1.0  # What one kind of routine control may take.
 
 
@@ -57,6 +58,7 @@ class Controls:
             filter(is_due, self._run.cases),
             key=lambda case: (
                 -case.urgency,
+                self._served[case.topic] // TURN_SECONDS,
                 not case.begun,
                 self._served[case.topic],
                 -case.subject,
