@@ -76,7 +76,7 @@ class Noise:
     def repeatable(self) -> bool | None:
         """Whether the server agrees with itself at all. None until that has been tried."""
         steady = self.readings[Way.STEADY]
-        return self._usual(Way.STEADY) <= ROUNDING if len(steady) >= 2 else None
+        return _upper([r.peak for r in steady]) <= ROUNDING if len(steady) >= 2 else None
 
     def rounding(self, way: Way) -> float:
         """The usual peak of the other ways."""

@@ -186,9 +186,11 @@ class Memory(Check):
             return growth >= max(0.5, KEEPS_PACE * share * last.grown(warm))
 
         first = then = now = yield from self._round(canary, 1)  # This one warms the allocator.
+        unallocated = 0  # An allocator asks for memory in steps, so one round may show none.
         for number in range(2, ROUNDS + 1):
             then, now = now, (yield from self._round(canary, number))
-            if not keeps_pace(then, now, now.used - then.used):
+            unallocated += not keeps_pace(then, now, now.grown(then))
+            if unallocated > 1 or not keeps_pace(then, now, now.used - then.used):
                 return
         if keeps_pace(first, now, now.grown(first)):
             self._reported = True

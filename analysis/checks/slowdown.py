@@ -34,6 +34,7 @@ class Slowdown(Check):
         self._runs = 0
         self._doubt: str | None = None
         self._contended: deque[bool] = deque(maxlen=64)
+        self._gpu_loads: defaultdict[str, deque[float]] = defaultdict(lambda: deque(maxlen=64))
         self._gaps: defaultdict[int, deque[float]] = defaultdict(lambda: deque(maxlen=24))
         self._tried: set[int] = set()  # Levels of concurrency; 1 once a slowdown is reported.
 
@@ -42,6 +43,8 @@ class Slowdown(Check):
             values = item.values
             taken = values["host_busy"] > 0.9 and values["host_others"] > 0.4
             self._contended.append(taken and values.get("starved", 1) > 0.3)
+        elif isinstance(item, Sample) and item.source == "gpu" and not self.info.remote:
+            self._gpu_loads[item.device].append(item.values.get("utilisation", 0))
 
     def review(self, exchange: Exchange) -> None:
         request = exchange.request
@@ -80,12 +83,17 @@ class Slowdown(Check):
 
     def _inquire(self, subject: Exchange) -> Inquiry:
         self._contended.clear()
+        self._gpu_loads.clear()
         times = []
         for attempt, pause in enumerate(PAUSES, 1):
             retry = yield from ask(f"canary, {attempt}", replace(again(subject), wait=pause))
             if retry.crowded or not self._is_slow(retry):
                 return
             times.append(self._scaled(retry))
+        # Where the pauses were most of the time, a GPU that stayed busy was busy with other work.
+        if 2 * sum(times) < sum(PAUSES) and any(median(v) > 50 for v in self._gpu_loads.values()):
+            self._doubt = "it was slow while a GPU was busy between our requests"
+            return
         if self._is_contended():
             return
         self._tried.add(1)

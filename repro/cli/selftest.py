@@ -99,12 +99,17 @@ def _print(rows: "list[Row]") -> None:
     if controls:
         _table([("Control", "Clean", "Otherwise"), *map(_control, controls)])
     plainly = sum(any(trial.seen_plainly for trial in row.trials) for row in defects)
-    click.echo(
-        f"\nFound {sum(row.passes for row in defects)} of {len(defects)} defects; exit status and "
-        f"HTTP errors alone would have shown {plainly}. "
-        f"{sum(len(row.right) for row in controls)} of "
-        f"{sum(len(row.trials) for row in controls)} soaks of controls were clean."
-    )
+    click.echo()
+    if defects:
+        click.echo(
+            f"Found {sum(row.passes for row in defects)} of {len(defects)} defects; exit status "
+            f"and HTTP errors alone would have shown {plainly}."
+        )
+    if controls:
+        click.echo(
+            f"{sum(len(row.right) for row in controls)} of "
+            f"{sum(len(row.trials) for row in controls)} soaks of controls were clean."
+        )
 
 
 def _defect(row: "Row") -> tuple[str, ...]:

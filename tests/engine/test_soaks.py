@@ -37,7 +37,8 @@ def test_the_sound_engine_is_clean_through_compaction(tmp_path, device):
         "--", "--device", device, "--stall-ms", 40,
     )  # fmt: skip
     exposure = summary["exposure"]
-    assert (status, summary["verdict"], exposure["outcomes"].keys()) == (0, "clean", {"completed"})
+    assert (status, summary["verdict"]) == (0, "clean")
+    assert exposure["outcomes"].keys() <= {"completed", "cancelled"}  # A control may hang up.
     assert exposure["compactions"] == exposure["peak_concurrency"] == 4
     assert 3000 < exposure["longest_context"] <= 4000
     assert exposure["tool_calls"] > 0 and exposure["cache_hits"] > 0

@@ -76,6 +76,9 @@ class Server:
         """In use, and allocated."""
         return 500, 900
 
+    def gpu_load(self):
+        return 5
+
     def hit(self, length):
         return length
 
@@ -174,6 +177,7 @@ class Simulation:
     def meter(self):
         used, allocated = self.server.memory()
         self.add(Sample("process", {"memory_mib": used, "allocated_mib": allocated}))
+        self.add(Sample("gpu", {"utilisation": self.server.gpu_load()}, "0000:3b:00"))
         self.add(Sample("metrics", self.server.counters | self.server.gauges()))
 
     def together(self, requests, conversations, control=None):

@@ -132,6 +132,9 @@ HABITS = {
     "memory that levels off": {"memory": lambda s: (500 + min(s.requests, 350),) * 2},
     "a pool that is only touched": {"memory": lambda s: (500 + s.requests, 9000)},
     "blocks held once": {"gauges": lambda s: {"kv_usage": min(s.cancels, 1) / 100}},
+    "slow beside a neighbour on its GPU": {
+        "gpu_load": lambda s: 99, "seconds_a_token": lambda s, c: 0.002 if c.number < 90 else 0.02,
+    },
     "slow for other people": {
         "tamper": other_people, "seconds_a_token": lambda s, c: 0.01 if c.number < 90 else 0.05,
     },
