@@ -22,7 +22,7 @@ lint: install
 	$(dir $(shell command -v $(PYTHON)))lint-imports
 
 test: install
-	$(PYTHON) -m pytest -n 2 --dist loadfile $(ARGS)
+	$(PYTHON) -m pytest -n 3 --dist loadfile $(ARGS)
 
 # ALLOW_GPU_FAULT=1 adds the test that raises a real Xid 31.
 test-gpu: install

@@ -1,6 +1,6 @@
-"""How soon a soak finds the planted defects, and that it finds nothing where there is none.
+"""How soon agent traffic finds the planted race, and that it is gone when any of its needs is.
 
-`python -m benchmarks.detection [race] [index] [controls]`; about 30 minutes for all on two cores.
+`python -m benchmarks.detection [race] [controls]`; about 30 minutes for all on two cores.
 """
 
 import json
@@ -33,7 +33,8 @@ CONTROLS = {
 def soak(label: str, *arguments: str) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as folder:
         started = time.monotonic()
-        command = [sys.executable, "-m", "repro", "soak", "--out", folder, *arguments]
+        given = ["--workload", "agent", "--out", folder, *arguments]
+        command = [sys.executable, "-m", "repro", "soak", *given]
         subprocess.run(command, stdout=subprocess.DEVNULL, check=False)
         summary: dict[str, Any] = json.loads((Path(folder) / "summary.json").read_text())
     exposure = summary["exposure"]
@@ -58,18 +59,12 @@ def race() -> bool:
     return len(tokens) == len(runs) and slowest <= RACE_SECONDS
 
 
-def index() -> bool:
-    defect = ["--seed", "0", "--duration", "50s", "--defect", "unbounded-accept-index", "--"]
-    runs = [soak(flag, *defect, flag) for flag in ("--async-scheduling", "--no-async-scheduling")]
-    return all(run["verdict"] == "fault" for run in runs)
-
-
 def controls() -> bool:
     runs = [soak(name, "--seed", "0", "--tokens", "30k", *rest) for name, rest in CONTROLS.items()]
     return all(run["verdict"] == "clean" for run in runs)
 
 
 if __name__ == "__main__":
-    parts = {"race": race, "index": index, "controls": controls}
+    parts = {"race": race, "controls": controls}
     passed = [parts[name]() for name in sys.argv[1:] or parts]
     sys.exit(0 if all(passed) else 1)

@@ -1,6 +1,6 @@
 """The harness's CPU for each streamed token, beside aiperf's and guidellm's.
 
-`python -m benchmarks.overhead [repro] [aiperf] [guidellm]`; about 8 minutes on two cores, after a
+`python -m benchmarks.overhead [repro] [aiperf] [guidellm]`; about 12 minutes on two cores, after a
 first use has installed the two peers into ~/.cache/repro-servers.
 
 Each client sends `fast_server` streamed chats of 512 tokens in and 256 out, 64 at once. Its cost is

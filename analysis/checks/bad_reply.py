@@ -180,7 +180,8 @@ class BadReply(Check):
         aside = f" ({', '.join(conditions)})" if conditions else ""
         words = f"{self.symptom(subject)}{aside}."
         if control:
-            words += f" Sent {how}, it gets {quoted(probes.answer_of(control.reply) or control.reply.said)}."
+            said = probes.answer_of(control.reply) or control.reply.said
+            words += f" Sent {how}, it gets {quoted(said)}."
         self.report(subject, words, self.signature(subject), self.shows)
 
     def otherwise(self) -> tuple[Verdict, str]:
