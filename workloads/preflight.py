@@ -153,9 +153,12 @@ def _try_raw(profile: Profile) -> Script:
 def _time(profile: Profile, rng: Random, greeting: Reply, largest: int) -> Script:
     for chars in (1200, 8000):
         chars = min(chars, int(largest / profile.tokens_per_char))
-        # The number up front keeps a warm cache from flattering the speed.
-        text = f"Note {rng.getrandbits(32)}. {filler(rng, chars)}\n\n{QUESTION}"
-        reply = yield _ask(profile, text, "timing", 24)
+        for _ in range(3):  # A weak model may have nothing to say to one text.
+            # The number up front keeps a warm cache from flattering the speed.
+            text = f"Note {rng.getrandbits(32)}. {filler(rng, chars)}\n\n{QUESTION}"
+            reply = yield _ask(profile, text, "timing", 24)
+            if reply.outcome is not Outcome.COMPLETED or reply.generated >= 4:
+                break
         if reply.outcome is not Outcome.COMPLETED or not reply.chunk_ms:
             return
         if reply.prompt_tokens and greeting.prompt_tokens and not profile.prefill_rate:

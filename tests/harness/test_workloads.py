@@ -7,7 +7,7 @@ import pytest
 from analysis.record import Ended, Started
 from tests.harness.simulation import Server, Simulation
 from training.teacher import answer
-from workloads import agent, churn, grow, pressure, revisit, sweep
+from workloads import agent, churn, grow, preflight, pressure, revisit, sweep
 from workloads.text import codewords
 from workloads.types import OVERLONG, Outcome, Plan, Profile, Reply, ToolCall
 
@@ -138,3 +138,14 @@ def test_revisit_hits_on_a_cache_of_large_blocks():
     done = simulated(lambda plan: islice(revisit.waves(plan), 7), large)[0]
     hit = {request.tag for request, reply in done if reply.cached_tokens}
     assert {"repeat", "return", "branch", "extension", "follow_up"} <= hit
+
+
+def test_the_preflight_times_another_text_if_the_model_says_nothing_to_one():
+    profile, replies = Profile(), iter([0, *[24] * 99])
+
+    def server(request):
+        chunks = [100 + 10 * n for n in range(next(replies))]
+        return Reply(outcome=Outcome.COMPLETED, prompt_tokens=300, chunk_ms=chunks)
+
+    play(preflight.measure(profile, Reply(outcome=Outcome.COMPLETED), 0, 4096), server)
+    assert (profile.prefill_rate, profile.streams) == (3000, True)
