@@ -84,7 +84,7 @@ class Noise:
 
     def level(self, way: Way) -> float:
         """The peak that rounding alone is taken to reach."""
-        others, peaks = self._others(way, "peak"), sorted(r.peak for r in self.readings[way])
+        others, peaks = self.rounding(way), sorted(r.peak for r in self.readings[way])
         if not self._calibrates(way):
             return others
         if not self._is_calibrated(way):
@@ -102,17 +102,16 @@ class Noise:
         # Where there is next to no noise, there is no tail either.
         precise = (
             self._is_calibrated(way)
-            and self._others(way, "peak") < 0.02
+            and self.rounding(way) < 0.02
             and len(self.readings[way]) >= ENOUGH
         )
-        weights = {
-            r.prompt: 1
-            if precise and r.peak > 3 * limit
-            else 0.5
-            if r.peak > 2 * limit or precise
-            else 0.25
-            for r in sorted(found, key=lambda reading: reading.peak)
-        }
+
+        def weight(peak: float) -> float:
+            if precise:
+                return 1 if peak > 3 * limit else 0.5
+            return 0.5 if peak > 2 * limit else 0.25
+
+        weights = {r.prompt: weight(r.peak) for r in sorted(found, key=lambda r: r.peak)}
         return found if sum(weights.values()) >= 1 else []
 
     def drift_limit(self, way: Way) -> float:

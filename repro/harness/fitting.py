@@ -105,7 +105,7 @@ class Fitting:
         known = msgspec.to_builtins(profile)
         if known == self._announced and not (always or settled):
             return
-        self._announced, run.info.profile = msgspec.to_builtins(profile), profile
+        self._announced, run.info.profile = known, profile
         found = {"dialect": profile.dialect, "model": run.info.server["model"] or profile.model}
         run.learn(found | ({"max_context": limit} if (limit := profile.context_limit) else {}))
         run.say("profile", "What is known of the server.", **known, settled=settled)
