@@ -9,6 +9,7 @@ from analysis.evidence import Entry
 from analysis.incidents import FATAL, Incident, is_ignored, sort_out
 from analysis.placement import Placement, place
 from analysis.record import Record
+from analysis.strikes import MOST_STRIKES, Strike, strikes_of
 from monitors.types import Event
 
 
@@ -21,6 +22,7 @@ class Fault(Struct, kw_only=True):
     count: int = 1  # With its repeats, in a soak that went on.
     aftermath: Aftermath
     placement: Placement
+    strikes: list[Strike] = []
     evidence: list[Entry]
     excerpts: dict[str, str]  # The log's tail, and the stacks of a hung server.
 
@@ -31,7 +33,8 @@ def list_faults(
     """Those that count, those that are ignored, and the events that belong to neither."""
     options = record.info.options
     ignore = options.get("ignore") or ()
-    incidents = sort_out(findings, events, ignore, went_on=bool(options.get("keep_going")))
+    went_on = bool(options.get("keep_going") or options.get("fault"))
+    incidents = sort_out(findings, events, ignore, went_on)
     faults: list[Fault] = []
     ignored: list[Fault] = []
     firsts: dict[str, Fault] = {}
@@ -42,10 +45,12 @@ def list_faults(
         used.update(map(id, own))
         cause, kind, signature = incident.cause, incident.kind, incident.signature
         set_aside = is_ignored(cause, kind, ignore)
-        each = kind not in FATAL and (set_aside or options.get("keep_going"))
+        each = kind not in FATAL and (set_aside or went_on)
         count = len(incident.findings) if each else 1
         if signature in firsts and record.info.command != "watch":
             firsts[signature].count += count
+            firsts[signature].strikes += strikes_of(incident)
+            del firsts[signature].strikes[MOST_STRIKES:]
             continue
         firsts[signature] = fault = _fault(incident, own, record, count)
         (ignored if set_aside else faults).append(fault)
@@ -64,6 +69,7 @@ def _fault(incident: Incident, events: list[Event], record: Record, count: int) 
         count=count,
         aftermath=Aftermath() if fatal else cause.aftermath,
         placement=place(incident, record.requests(), record.info),
+        strikes=strikes_of(incident)[:MOST_STRIKES],
         evidence=evidence.evidence(incident, events, origin),
         excerpts={event.kind: event.text for event in events if event.kind in evidence.EXCERPTS},
     )

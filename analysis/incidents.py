@@ -50,10 +50,20 @@ class Incident:
         return f"{self.kind}:{self.cause.signature}"
 
 
-def is_ignored(cause: Finding, kind: str, patterns: Iterable[str]) -> bool:
+def matches(signature: str, patterns: Iterable[str]) -> bool:
     """A pattern is a kind, or how a signature begins."""
-    signature = f"{kind}:{cause.signature}"
+    kind = signature.partition(":")[0]
     return any(p == kind or (":" in p and signature.startswith(p)) for p in patterns)
+
+
+def severity(signature: str) -> int:
+    """0 for the worst kind."""
+    kind = signature.partition(":")[0]
+    return KINDS.index(kind) if kind in KINDS else len(KINDS)
+
+
+def is_ignored(cause: Finding, kind: str, patterns: Iterable[str]) -> bool:
+    return matches(f"{kind}:{cause.signature}", patterns)
 
 
 def group(findings: list[Finding], events: list[Event]) -> list[Incident]:

@@ -20,7 +20,7 @@ from analysis.checks.replies import Errors, Protocol
 from analysis.checks.resources import Gauges, Memory
 from analysis.checks.seeds import Seeds
 from analysis.checks.slowdown import Slowdown
-from analysis.exchanges import Exchanges
+from analysis.exchanges import Exchange, Exchanges
 from analysis.inquiry import Case, Docket
 from analysis.noise import Way
 from analysis.record import Item, RunInfo
@@ -60,11 +60,12 @@ class Judge:
         sound = (check for check in self.checks if check not in self._broken)
         return [case for check in sound for case in check.docket.cases.values()]
 
-    def feed(self, item: Item) -> None:
+    def feed(self, item: Item) -> Exchange | None:
+        """Returns the exchange that this item ends, if any."""
         kind = item.kind if isinstance(item, Event) else None
         self._judging = kind == "ready" or (self._judging and kind != "stopping")
         if not self._judging and kind != "monitor":
-            return
+            return None
         exchange, profile = self._exchanges.feed(item), None
         if isinstance(item, Event) and kind == "profile":
             with suppress(msgspec.ValidationError):
@@ -85,6 +86,7 @@ class Judge:
                         check.docket.answer(exchange)
             except Exception as error:  # A broken check knows nothing; the others still do.
                 self._broken[check] = _failure(error)
+        return exchange
 
     def results(self) -> list[Result]:
         results = []

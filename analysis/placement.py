@@ -70,7 +70,7 @@ def place(incident: Incident, requests: Iterable[Started | Ended], info: RunInfo
     # A hang's requests are those still open when it was declared, which may have begun within it.
     onset, seen = first.onset, first.t
     if incident.kind not in FATAL and (happened := incident.cause.happened):
-        onset = seen = happened
+        onset, seen = incident.cause.not_before or happened, happened
     placement, opened = Placement(generated_tokens=0), dict[int, Started]()
 
     def add(started: Started, reply: Reply, outcome: str) -> None:
@@ -108,7 +108,9 @@ def place(incident: Incident, requests: Iterable[Started | Ended], info: RunInfo
 
     # A fault of one request is placed there; one of the whole server, at its longest context.
     own = [r for r in placement.in_flight if r.id == incident.cause.request]
-    if candidates := own or placement.in_flight:
+    # What is only seen in generated tokens cannot be put down to a prompt that was still waiting.
+    decoding = [r for r in placement.in_flight if r.generated and incident.cause.not_before]
+    if candidates := own or decoding or placement.in_flight:
         chosen = max(candidates, key=lambda request: (not request.estimated, request.position))
         placement.request, placement.context_position = chosen.id, chosen.position
         placement.position_estimated = chosen.estimated

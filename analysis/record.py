@@ -3,7 +3,7 @@
 import heapq
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 from msgspec import Struct
@@ -14,6 +14,8 @@ from workloads.types import Profile, Reply, Request
 FORMAT = 1
 RUN, SUMMARY, REPORT, SERVER_LOG = "run.json", "summary.json", "report.html", "server.log"
 REQUESTS, EVENTS, SAMPLES = "requests.jsonl", "events.jsonl", "samples.jsonl"
+BASELINE = "baseline.json"
+T = TypeVar("T")
 
 
 class RecordError(Exception):
@@ -71,6 +73,19 @@ class _Versioned(Struct):
     format: int
 
 
+def read_versioned(path: Path, kind: type[T]) -> T:
+    data = path.read_bytes()
+    try:
+        if (found := msgspec.json.decode(data, type=_Versioned).format) > FORMAT:
+            raise RecordError(
+                f"{path.parent} has format {found}, and this release reads up to {FORMAT}. "
+                "Upgrade repro."
+            )
+        return msgspec.json.decode(data, type=kind)
+    except (msgspec.MsgspecError, UnicodeError) as error:
+        raise RecordError(f"{path} is damaged: {error}.") from error
+
+
 class Record:
     """Reads whatever is there: the machine may have gone down in the middle of a line."""
 
@@ -78,17 +93,9 @@ class Record:
         self.folder = folder
         self.damaged: dict[str, set[int]] = {}  # The unreadable lines of each file.
         try:
-            data = (folder / RUN).read_bytes()
-            if (found := msgspec.json.decode(data, type=_Versioned).format) > FORMAT:
-                raise RecordError(
-                    f"{folder} has format {found}, and this release reads up to {FORMAT}. "
-                    "Upgrade repro."
-                )
-            self.info = msgspec.json.decode(data, type=RunInfo)
+            self.info = read_versioned(folder / RUN, RunInfo)
         except OSError as error:
             raise RecordError(f"{folder} is not a run folder: {RUN}: {error.strerror}.") from error
-        except (msgspec.MsgspecError, UnicodeError) as error:
-            raise RecordError(f"{folder / RUN} is damaged: {error}.") from error
 
     def requests(self) -> Iterator[Started | Ended]:
         return self._read(REQUESTS, Started | Ended)

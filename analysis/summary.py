@@ -1,20 +1,24 @@
 """From a record to its verdict: the contents of `summary.json`."""
 
-from typing import Any
-
 from msgspec import Struct
 
 from analysis import evidence
 from analysis.checks.base import Result, Verdict
 from analysis.checks.hang import ends_in_silence
+from analysis.correlation.result import Correlation
+from analysis.correlation.search import correlate
 from analysis.evidence import Entry
+from analysis.experiment.metrics import Metric
+from analysis.experiment.parity import Parity
 from analysis.exposure import Exposure, Tally
 from analysis.faults import Fault, list_faults
+from analysis.figures import Figure, Meter
 from analysis.judge import Judge
 from analysis.record import FORMAT, Record
 from monitors.types import Event
 
 MIN_REQUESTS, MIN_TOKENS = 10, 500
+CORRELATED = 3  # Faults; each takes another reading of the record.
 HAPPENED = {
     "crash": "The server crashed",
     "hang": "The server hung",
@@ -39,6 +43,14 @@ class MonitorState(Struct):
     detail: str
 
 
+class Baseline(Struct, kw_only=True):
+    runs: list[str]
+    worse: bool
+    details: list[str]
+    metrics: list[Metric]
+    parity: Parity
+
+
 class Summary(Struct, kw_only=True):
     format: int = FORMAT
     verdict: str
@@ -48,8 +60,10 @@ class Summary(Struct, kw_only=True):
     faults: list[Fault]
     ignored: list[Fault] = []
     checks: list[Result]
-    correlations: list[dict[str, Any]] = []
+    correlations: list[Correlation] = []
     exposure: Exposure
+    figures: list[Figure] = []
+    baseline: Baseline | None = None
     monitors: list[MonitorState]
     notes: list[Entry]
     ready: bool  # Whether the server ever took requests.
@@ -57,11 +71,12 @@ class Summary(Struct, kw_only=True):
 
 def summarise(record: Record) -> Summary:
     info, judge, tally = record.info, Judge(record.info), Tally()
+    meter = Meter(info)
     events: list[Event] = []
     judged: list[Event] = []  # While a server was ready and we had not begun to stop it.
     running = False
     for item in record.items():
-        judge.feed(item)
+        meter.feed(item, judge.feed(item))
         tally.feed(item)
         if isinstance(item, Event):
             events.append(item)
@@ -97,11 +112,19 @@ def summarise(record: Record) -> Summary:
         faults=faults,
         ignored=ignored,
         checks=checks,
+        correlations=_correlations(record, faults),
         exposure=exposure,
+        figures=meter.figures(checks),
         monitors=[MonitorState(name, *state) for name, state in sorted(monitors.items())],
         notes=notes,
         ready="ready" in first and "unusable" not in first,
     )
+
+
+def _correlations(record: Record, faults: list[Fault]) -> list[Correlation]:
+    if record.info.command == "watch":
+        return []
+    return [correlate([(record, f.strikes)], (f.signature,)) for f in faults[:CORRELATED]]
 
 
 def _doubt(

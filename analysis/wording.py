@@ -1,6 +1,7 @@
 """Phrases that the terminal and the report share."""
 
 import re
+from collections.abc import Sequence
 from typing import Any
 
 from analysis.exposure import Exposure
@@ -20,6 +21,18 @@ LABELS = {
     "cache_tokens": "KV cache, in tokens",
     "prompt_cache_mib": "prompt cache, in MiB",
 }
+FEATURES = {
+    "async_scheduling": "async scheduling",
+    "prefix_caching": "the prefix cache",
+    "speculative_tokens": "drafting",
+    "cuda_graphs": "CUDA graph capture",
+}
+FAULT_NAMES = {
+    "gpu": "GPU fault",
+    "protocol": "protocol fault",
+    "empty": "empty reply",
+    "degenerate": "degenerate reply",
+}
 
 
 def printable(text: str) -> str:
@@ -34,6 +47,36 @@ def setting(value: Any) -> str:
     if value is None or isinstance(value, bool):
         return {None: "unknown", True: "on", False: "off"}[value]
     return f"{value:,}" if isinstance(value, int) else str(value)
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def joined(parts: Sequence[str]) -> str:
+    return " and ".join(filter(None, [", ".join(parts[:-1]), *parts[-1:]]))
+
+
+def between(numbers: Sequence[float]) -> str:
+    low, high = f"{min(numbers):,.0f}", f"{max(numbers):,.0f}"
+    return low if low == high else f"{low} to {high}"
+
+
+def lasting(seconds: float) -> str:
+    if seconds < 90:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"
+
+
+def p_value(p: float) -> str:
+    return f"{p:.2g}" if p >= 1e-12 else "1e-12 or less"
+
+
+def fault_name(patterns: Sequence[str]) -> str:
+    """To follow "the"."""
+    kinds = {pattern.partition(":")[0] for pattern in patterns}
+    kind = kinds.pop() if len(kinds) == 1 else "fault"
+    return FAULT_NAMES.get(kind, kind.replace("_", " "))
 
 
 def boundary(found: Boundary) -> str:

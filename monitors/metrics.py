@@ -24,6 +24,7 @@ NAMES = {
     "cache_queries": "prefix_cache_queries_total gpu_prefix_cache_queries_total",
     "cache_hits": "prefix_cache_hits_total gpu_prefix_cache_hits_total cached_tokens_total",
     "preemptions": "num_preemptions_total num_retracted_requests_total",
+    "drafts": "spec_decode_num_drafts_total",
     "drafted": "spec_decode_num_draft_tokens_total",
     "accepted": "spec_decode_num_accepted_tokens_total",
     "accept_length": "spec_accept_length",

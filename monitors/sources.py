@@ -231,9 +231,11 @@ def spawn(command: str | list[str], env: dict[str, str] | None = None) -> subpro
     )
 
 
-async def run_briefly(command: str | list[str], timeout: float) -> tuple[int | None, list[str]]:
+async def run_briefly(
+    command: str | list[str], timeout: float, env: dict[str, str] | None = None
+) -> tuple[int | None, list[str]]:
     """A command's exit status and last lines. The status is None if it had to be killed."""
-    process, lines = spawn(command), deque[str](maxlen=400)
+    process, lines = spawn(command, env), deque[str](maxlen=400)
     assert process.stdout
     reader, deadline = PipeReader(process.stdout, lines.append), time.monotonic() + timeout
     try:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from workloads import agent, cancel, churn, grow, pressure, protocol, revisit, sweep
+from workloads import agent, cancel, churn, grow, measure, pressure, protocol, revisit, sweep
 from workloads.types import Plan, Waves
 
 
@@ -28,4 +28,6 @@ MIX = (
     Workload("sweep", sweep.far_waves, 5),
     Workload("grow", grow.waves, 0.5),
 )
-NAMES = sorted({workload.name for workload in MIX})
+# It is no part of the mix: it comes first and whole, and the budget counts from its end.
+MEASURE = Workload("measure", measure.waves, once=True)
+NAMES = sorted({workload.name for workload in (*MIX, MEASURE)})

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from workloads.types import Json, Plan, Request, Waves
 QUESTIONS = ("prompt", "question", "problem", "instruction", "query", "input", "text", "prompts")
 ANSWERS = ("expected", "expected_answer", "answer", "target", "reference", "label", "output")
 REPLY_TOKENS = 512
+PARITY_PROMPTS = 64  # The first ones, which are asked with logprobs when runs are compared.
 LETTERS = "ABCDEFGHIJ"
 _CALCULATOR = re.compile(r"<<[^<>]*>>")  # GSM8K's annotations.
 
@@ -33,8 +35,19 @@ class Prompts:
     prompts: list[Prompt]
 
     def waves(self, plan: Plan, raw: bool) -> Waves:
-        waiting = (self._request(plan, prompt, raw) for prompt in self.prompts)
-        yield [probes.in_turn(waiting) for _ in range(min(plan.concurrency, len(self.prompts)))]
+        for level in plan.levels or (0,):
+            waiting = self._requests(plan, raw, level)
+            lanes = min(level or plan.concurrency, len(self.prompts))
+            yield [probes.in_turn(waiting) for _ in range(lanes)]
+
+    def _requests(self, plan: Plan, raw: bool, level: int) -> Iterator[Request]:
+        for number, prompt in enumerate(self.prompts):
+            request = self._request(plan, prompt, raw)
+            # Uncached, or each level would be answered from the one before.
+            request.level, request.cold = level, bool(level)
+            if plan.compared and number < PARITY_PROMPTS:
+                request.logprobs = plan.profile.raw_logprobs if raw else plan.profile.logprobs
+            yield request
 
     def _request(self, plan: Plan, prompt: Prompt, raw: bool) -> Request:
         usual = REPLY_TOKENS * (4 if plan.profile.reasons_first and not raw else 1)

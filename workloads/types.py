@@ -13,6 +13,8 @@ Json = dict[str, Any]
 PROBE = "probe"  # Tries a feature that the server is free to lack.
 OVERLONG = "overlong"  # At or past the context limit, so the server may refuse it or cut it.
 CANARY = "canary"  # Sent alone, at boot and ever after, to be held against its first run.
+PARITY = "parity"  # Sent alone, to be held against the same request in other boots.
+STALL = "stall"  # A long prompt, or a reply that decodes while one is admitted.
 
 
 class Request(Struct, kw_only=True, omit_defaults=True):
@@ -31,6 +33,7 @@ class Request(Struct, kw_only=True, omit_defaults=True):
     verbatim: bool = False  # From a trace: `params` is the rest of the body, and nothing is added.
     code_word: str = ""  # The one planted in this conversation.
     expect: str = ""  # The right answer, where there is one.
+    level: int = 0  # The concurrency under which its figures are tabulated.
     wait: float = 0  # Seconds to pause before sending.
     not_before: float = 0  # Seconds from the start of its wave.
     hang_up_ms: int | None = None  # Disconnect this long after sending,
@@ -145,6 +148,8 @@ class Plan(Struct, kw_only=True, frozen=True):
     turn_tokens: int = 32768  # The most that one turn may add; less for a slow server.
     max_tokens: int | None = None  # The user's bound on a reply.
     asked_concurrency: int | None = None  # The user's, which is also the size of a burst.
+    levels: tuple[int, ...] = ()  # The concurrencies to measure at, if the user gave several.
+    compared: bool = False  # The run will be held against others.
     gentle: bool = False  # Others use the server: no pressure, bursts or limit probes.
     patient: bool = False  # The workload was asked for by name, so it may take its time.
     age: float = 0  # Seconds since the soak began, for what only a long one has time for.

@@ -8,6 +8,7 @@ from collections import deque
 from statistics import median
 
 from analysis.aftermath import Aftermath, Scope
+from analysis.change_point import Drafts, onset
 from analysis.checks.base import CROWDED, Check, Finding, Verdict
 from analysis.exchanges import Exchange
 from analysis.inquiry import Inquiry, Urgency, again, ask
@@ -22,6 +23,8 @@ WINDOWS = 4  # In a row, each below this share of the usual rate:
 WINDOW_SHARE = 0.1  # where the canary can be measured,
 BLIND_SHARE = 0.25  # and where it cannot.
 STRETCH_SECONDS = 8
+HISTORY = 4096  # Readings, in which the onset is sought.
+GAUGE_DRAFTS = 50  # What one reading of a gauge counts for.
 
 
 def _rate(exchange: Exchange) -> float | None:
@@ -44,6 +47,8 @@ class Acceptance(Check):
         self._low: deque[tuple[float, float]] = deque(maxlen=64)  # Time and rate, while low.
         self._counters: tuple[float, float] | None = None
         self._window = [0.0, 0.0]
+        self._history: deque[Drafts] = deque(maxlen=HISTORY)
+        self._read_at = self.now
         self._generated = 0.0
         self._collapsed = self._crowded = False
 
@@ -96,16 +101,21 @@ class Acceptance(Check):
         elif values.get("generated_tokens", 0) >= self._generated + 50:  # Idle, a gauge is stale.
             self._generated = values["generated_tokens"]
             self._add_gauge(values.get("accept_length"), None)
+        else:
+            return
+        self._read_at = item.t
 
     def _add_gauge(self, length: float | None, rate: float | None) -> None:
         """A length counts the token that needs no draft, and is 0 until something has run."""
-        if length and length >= 1:
-            self._close_window((length - 1) / length)
-        elif rate is not None and length is None:
+        if length is not None:
+            rate = (length - 1) / length if length >= 1 else None
+        if rate is not None:
+            self._history.append(Drafts(self._read_at, self.now, rate * GAUGE_DRAFTS, GAUGE_DRAFTS))
             self._close_window(rate)
 
     def _add(self, accepted: float, drafted: float) -> None:
         if drafted > 0 and accepted >= 0:
+            self._history.append(Drafts(self._read_at, self.now, min(accepted, drafted), drafted))
             self._window = [self._window[0] + accepted, self._window[1] + drafted]
         if self._window[1] >= WINDOW_DRAFTS:
             (accepted, drafted), self._window = self._window, [0, 0]
@@ -133,11 +143,14 @@ class Acceptance(Check):
     def _collapse(self, words: str, aftermath: Aftermath) -> None:
         if not self._collapsed:
             self._collapsed = True
+            earliest, latest = onset(self._history) or (None, None)
             self.findings.append(
                 Finding(
                     kind=self.name,
                     t=self.now,
                     since=self._low[0][0] if self._low else None,
+                    not_before=earliest,
+                    happened=latest,
                     summary=words,
                     signature="drafts rejected",
                     aftermath=aftermath,

@@ -41,9 +41,9 @@ class Finding:
     weight: int = 0  # Among findings of one kind, the heaviest names the fault.
     since: float | None = None  # When it began, if that was earlier.
     request: int | None = None
-    happened: float | None = (
-        None  # When that request ended, which controls may have taken long to show.
-    )
+    # When that request ended, which controls may have taken long to show.
+    happened: float | None = None
+    not_before: float | None = None  # If all that is known is that it fell between the two.
     aftermath: Aftermath = field(default_factory=Aftermath)
 
     @property

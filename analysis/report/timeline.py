@@ -1,7 +1,5 @@
 """Traffic, GPU and events on one time axis, as SVG. No text from the record is drawn in it."""
 
-import io
-import re
 from collections import defaultdict
 from itertools import pairwise
 
@@ -11,27 +9,11 @@ from matplotlib.figure import Figure
 
 from analysis.evidence import KERNEL_KINDS
 from analysis.record import Ended, Record
+from analysis.report.drawing import COLOURS, RED, STYLE, inline
 from analysis.summary import Summary
 
 Points = list[tuple[float, float]]
 MAX_POINTS = 600
-INK, RED = "#8a8f98", "#e5484d"  # Both read on a light page and on a dark one.
-COLOURS = ("#3b82f6", "#d97706", "#10a37f", "#a855f7")
-STYLE = {
-    "svg.fonttype": "none",
-    "svg.hashsalt": "repro",
-    "font.size": 9,
-    "text.color": INK,
-    "xtick.color": INK,
-    "ytick.color": INK,
-    "axes.edgecolor": INK,
-    "axes.labelcolor": INK,
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-    "axes.titlesize": 9,
-    "axes.titlelocation": "left",
-    "axes.titlepad": 3,
-}
 # Title, then the sample's source and value.
 PANELS = (
     ("Requests in flight", "traffic", "in_flight"),
@@ -116,8 +98,4 @@ def timeline(record: Record, summary: Summary) -> str:
             end = marks["stopping"] + 0.05 if marks.get("stopping", 0) > marks["ready"] else None
             first = next(t for t, kind in events if kind == "ready")
             column[-1].set_xlim(max(0, first - 0.5), end)
-        svg = io.StringIO()
-        figure.savefig(svg, format="svg", transparent=True, metadata={"Date": None})
-    # Inline SVG needs no prologue, metadata or namespaces, which are all addresses.
-    body = svg.getvalue()[svg.getvalue().index("<svg") :]
-    return re.sub(r'<metadata>.*?</metadata>| xmlns(?::\w+)?="[^"]*"', "", body, flags=re.S)
+        return inline(figure)

@@ -10,7 +10,8 @@ import click
 from repro.cli import values
 
 TARGET, CONTAINERS = "Target (default: the embedded engine)", "Containers and other hosts"
-TRAFFIC, VERDICT, BUDGET = "Traffic", "Verdict", "Budget (default: one pass of the workloads)"
+TRAFFIC, VERDICT, BUDGET = "Traffic", "Verdict", "Budget"
+ARMS, VERSIONS, BOOTS = "Arms", "Versions", "Boots"
 
 
 class Grouped(click.Option):
@@ -26,6 +27,8 @@ OPTIONS = [
     Grouped(TARGET, "--launch", "Start the server with this shell command, and stop it at the end. "
             "{port} is a free port; flags after `--` replace {flags} or are appended.",
             metavar="COMMAND"),
+    Grouped(TARGET, "--env", "Set this for the server that is started. May be repeated.",
+            type=values.VARIABLE, multiple=True, metavar="NAME=VALUE"),
     Grouped(TARGET, "--url", "The server's address. Without --launch it is never stopped.",
             type=values.URL),
     Grouped(TARGET, "--api-key", "Sent as a bearer token, and never recorded.",
@@ -44,8 +47,8 @@ OPTIONS = [
     Grouped(CONTAINERS, "--gpus", "The server's GPUs, whose Xids are its own: indices, UUIDs or "
             "PCI addresses.", type=values.NAMES),
     Grouped(TRAFFIC, "--workload", "With commas, any of: agent, cancel, churn, grow, pressure, "
-            "protocol, revisit, sweep, all, or a Python file of your own.  [default: all, unless "
-            "--trace or --prompts is given]", type=values.WORKLOAD_NAMES),
+            "protocol, revisit, sweep, all of those, measure, or a Python file of your own.  "
+            "[default: all, unless --trace or --prompts is given]", type=values.WORKLOAD_NAMES),
     Grouped(TRAFFIC, "--trace", "Your own traffic: ShareGPT, OpenAI requests or batch lines, or "
             "Mooncake.", type=click.Path(dir_okay=False)),
     Grouped(TRAFFIC, "--prompts", "Prompts to send once each: text, JSONL or CSV. Expected answers "
@@ -74,16 +77,64 @@ OPTIONS = [
             "noise.", type=click.FloatRange(0), metavar="NATS"),
     Grouped(VERDICT, "--keep-going", "Carry on after a fault, restarting a launched server "
             "if need be, and group repeats.", is_flag=True),
+    Grouped(VERDICT, "--fault", "Follow this kind of fault, or a signature or its start, and go "
+            "on past others while the server lives. May be repeated.", multiple=True,
+            metavar="FAULT"),
     Grouped(VERDICT, "--ignore", "Set aside a known kind of fault, or a signature or its start, "
             "and carry on. May be repeated.", multiple=True, metavar="FAULT"),
     Grouped(VERDICT, "--require", "The run is inconclusive if this check is unknown. May be "
             "repeated.", multiple=True, metavar="CHECK"),
+    Grouped(VERDICT, "--baseline", "Hold this run's speed and answers against these earlier runs.",
+            type=click.Path(), multiple=True, metavar="RUN..."),
     Grouped(BUDGET, "--duration", "End this long after readiness, such as 90s or 8h.",
             type=values.DURATION),
-    Grouped(BUDGET, "--tokens", "End after this many generated tokens, such as 200k.",
-            type=values.COUNT),
+    Grouped(BUDGET, "--tokens", "End after this many generated tokens, such as 200k.  [default: "
+            "one pass of the workloads]", type=values.COUNT),
     Grouped(BUDGET, "--out", "A new or empty folder for the run.  [default: under runs/]",
             type=click.Path(file_okay=False)),
+]
+# Of the commands with many boots. These take the place of those above that have their names.
+MANY_BOOTS = [
+    Grouped(BUDGET, "--duration", "The longest that a boot runs after readiness, such as 10m.",
+            type=values.DURATION),
+    Grouped(BUDGET, "--tokens", "Each boot's generated tokens, such as 200k.  [default: a pilot "
+            "sets it at four times the tokens to the fault]", type=values.COUNT),
+    Grouped(BUDGET, "--max-time", "Start no boot that would end later than this.",
+            type=values.DURATION),
+    Grouped(BUDGET, "--out", "The experiment's folder. Given again, it resumes.  [default: under "
+            "runs/]", type=click.Path(file_okay=False)),
+]
+CLUSTER = [
+    Grouped(BOOTS, "--ray", "Run the boots on this Ray cluster; `local` starts one here.",
+            metavar="ADDRESS"),
+    Grouped(BOOTS, "--gpus-per-boot", "With --ray.  [default: 1, or 0 if the cluster has none]",
+            type=click.IntRange(0, 1024), metavar="N"),
+]
+AB = [
+    Grouped(ARMS, "--flag", "Compare this feature on and off, in the server's own spelling.",
+            type=click.Choice(["async-scheduling", "prefix-caching", "drafts", "cuda-graphs"])),
+    Grouped(ARMS, "--a", "One arm: flags, or a whole launch command, after any NAME=VALUE "
+            "variables.  [default: none]", metavar="ARM"),
+    Grouped(ARMS, "--b", "The other arm.  [default: none]", metavar="ARM"),
+    Grouped(ARMS, "--arm", "A named arm. May be repeated.", multiple=True, metavar="NAME=ARM"),
+    Grouped(BOOTS, "--boots", "Of each arm.  [default: 5]", type=click.IntRange(1, 1000),
+            metavar="N"),
+    Grouped(BOOTS, "--max-boots", "Extend an undecided experiment to this many boots an arm.",
+            type=click.IntRange(1, 1000), metavar="N"),
+    Grouped(TRAFFIC, "--concurrency", "Conversations at once. Several, such as 32,64,128, are "
+            "each measured and tabulated, in place of the mix.", type=values.LEVELS, metavar="N"),
+]
+BISECT = [
+    Grouped(VERSIONS, "--good", "A commit without the fault.", metavar="REVISION"),
+    Grouped(VERSIONS, "--bad", "A commit with it.  [default: HEAD]", metavar="REVISION"),
+    Grouped(VERSIONS, "--repo", "The git repository, which is only read.  [default: .]",
+            type=click.Path(file_okay=False, exists=True)),
+    Grouped(VERSIONS, "--versions", "In place of commits: versions with commas, from a good one "
+            "to a bad one. Each replaces {version} in the commands.", type=values.NAMES),
+    Grouped(VERSIONS, "--build", "Builds or installs a version. If it fails, that one is skipped.",
+            metavar="COMMAND"),
+    Grouped(BOOTS, "--max-boots", "Give up after this many boots in all.  [default: 100]",
+            type=click.IntRange(1, 100_000), metavar="N"),
 ]
 # fmt: on
 
@@ -98,8 +149,9 @@ def _load_config(context: click.Context, _: click.Parameter, path: Path | None) 
         document = tomllib.loads(path.read_text("utf-8-sig"))
     except (OSError, ValueError) as error:
         raise click.BadParameter(f"{path}: {error}") from error
-    known = [*(str(option.name) for option in OPTIONS), "flags"]
-    repeatable = [*(option.name for option in OPTIONS if option.multiple), "flags"]
+    every = [*OPTIONS, *MANY_BOOTS, *CLUSTER, *AB, *BISECT]
+    known = [*(str(option.name) for option in every), "flags"]
+    repeatable = [*(option.name for option in every if option.multiple), "flags"]
     pairs, context.default_map = list(document.items()), {}
     for key, value in pairs:
         name = key.replace("-", "_")
@@ -119,7 +171,8 @@ def _listed(name: str, value: object) -> list[str]:
     import shlex
 
     if isinstance(value, dict):
-        return [f"{key}: {item}" for key, item in value.items()]
+        between = ": " if name == "header" else "="
+        return [f"{key}{between}{item}" for key, item in value.items()]
     if isinstance(value, list):
         return [str(item) for item in value]
     return shlex.split(str(value)) if name == "flags" else [str(value)]
@@ -139,10 +192,30 @@ def shared(names: Collection[str] | None = None) -> list[click.Parameter]:
     return [*(option for option in OPTIONS if names is None or option.name in names), CONFIG]
 
 
+def for_many_boots(own: list[Grouped]) -> list[click.Parameter]:
+    added = [*own, *CLUSTER, *MANY_BOOTS]
+    dropped = {"keep_going", "baseline", "stress", *(option.name for option in added)}
+    options = [*added, *(option for option in OPTIONS if option.name not in dropped)]
+    order = [ARMS, VERSIONS, BOOTS, BUDGET, TARGET, CONTAINERS, TRAFFIC, VERDICT]
+    return [*sorted(options, key=lambda option: order.index(option.group)), CONFIG]
+
+
+def _spread(args: list[str], option: str) -> list[str]:
+    """Lets `option` take all the words after it, as a shell's wildcard gives them."""
+    spread: list[str] = []
+    for at, word in enumerate(args):
+        if word == "--":
+            return spread + args[at:]
+        if spread[-2:-1] == [option] and not word.startswith("-"):
+            spread.append(option)
+        spread.append(word)
+    return spread
+
+
 class GroupedCommand(click.Command):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         try:
-            return super().parse_args(ctx, args)
+            return super().parse_args(ctx, _spread(args, "--baseline"))
         except click.NoSuchOption as error:
             hint = "The server's own flags go after `--`."
             raise click.UsageError(f"{error.format_message()} {hint}", ctx) from error

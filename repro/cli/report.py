@@ -1,87 +1,57 @@
-"""`repro report`, and how every run ends: the verdict on the terminal and in the exit status."""
+"""`repro report`: judges a run, an experiment, or several runs together."""
 
-import contextlib
-import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, NoReturn
 
 import click
 
-if TYPE_CHECKING:
-    from collections.abc import Iterator
-
-    from analysis.summary import Summary
-
-STATUS = {"clean": 0, "fault": 1, "inconclusive": 3}
-COLOURS = {"clean": "green", "fault": "red", "inconclusive": "yellow"}
-SHOWN_FAULTS = 5
-
-
-class FailureError(click.ClickException):
-    exit_code = 2
+from repro.cli.verdicts import conclude, conclude_combined, failing_clearly
 
 
 @click.command()
-@click.argument("run", type=click.Path(exists=True, path_type=Path))
-def report(run: Path) -> None:
-    """Judge a run folder again, and rebuild its summary and report."""
-    conclude(run if run.is_dir() else run.parent)
+@click.argument("runs", nargs=-1, required=True, type=click.Path(exists=True, path_type=Path))
+@click.option(
+    "--fault",
+    multiple=True,
+    metavar="FAULT",
+    help="Over several runs or an experiment: follow this kind, or a signature or its start.",
+)
+@click.option(
+    "--out",
+    type=click.Path(file_okay=False, path_type=Path),
+    help="For the report on several runs.  [default: under runs/]",
+)
+def report(runs: tuple[Path, ...], fault: tuple[str, ...], out: Path | None) -> None:
+    """Judge a run or an experiment again, and rebuild its summary and report.
 
+    Several runs are sorted into arms by how their servers were set up, and compared.
+    """
+    from analysis.experiment import journal
+    from analysis.experiment.verdict import Experiment, judge_together, load_together
+    from analysis.record import REPORT, SUMMARY
+    from analysis.report import publish
+    from repro.harness.run import new_folder
 
-def conclude(folder: Path) -> NoReturn:
-    from analysis.record import REPORT, RecordError
-    from analysis.report import build
-    from analysis.wording import printable
-
-    try:
-        summary = build(folder)
-    except RecordError as error:
-        raise FailureError(printable(str(error))) from error
-    unusable = not summary.ready and not summary.faults
-    with contextlib.suppress(OSError):  # The terminal may be gone; the status still counts.
-        if unusable:
-            click.echo(f"Error: {printable(summary.sentence.partition(': ')[2])}", err=True)
-            for note in summary.notes:
-                click.echo(f"  {printable(note.text)}", err=True)
+    given = (run if run.is_dir() else run.parent for run in runs)
+    folders = list({folder.resolve(): folder for folder in given}.values())
+    experiments = [folder for folder in folders if (folder / journal.JOURNAL).exists()]
+    if len(folders) == 1 and (out or (fault and not experiments)):
+        raise click.UsageError(f"{'--out' if out else '--fault'} is for a report on several runs.")
+    if len(folders) == 1 and not experiments:
+        conclude(folders[0])
+    if len(folders) > 1 and experiments:
+        raise click.UsageError(
+            f"{experiments[0]} is an experiment. Give it alone, or its runs: "
+            f"{experiments[0] / journal.BOOTS}/*"
+        )
+    if out and out.exists() and not {path.name for path in out.iterdir()} <= {SUMMARY, REPORT}:
+        raise click.UsageError(f"{out} holds other things. Give --out a new or empty folder.")
+    with failing_clearly():
+        if experiments:
+            out, kept = folders[0], journal.read(folders[0])
+            result = Experiment(out, kept, judge_again=True).conclude(fault)
         else:
-            click.secho(f"\n{printable(summary.sentence)}", fg=COLOURS[summary.verdict], bold=True)
-            for line in _details(summary):
-                click.echo(f"  {' '.join(printable(line).split())}")
-        click.echo(f"Report: {(folder / REPORT).resolve()}")
-    sys.exit(FailureError.exit_code if unusable else STATUS[summary.verdict])
-
-
-def _details(summary: "Summary") -> "Iterator[str]":
-    from analysis.wording import accuracy, ruled_out
-
-    for fault in summary.faults[:SHOWN_FAULTS]:
-        times = f" ({fault.count:,} times)" if fault.count > 1 else ""
-        yield f"{fault.kind}{times}: {fault.summary}"
-        if fault.aftermath.words:
-            yield fault.aftermath.words
-        yield f"Signature: {fault.signature}"
-    for fault in summary.ignored[:SHOWN_FAULTS]:
-        yield f"Ignored: {fault.signature} ({fault.count:,} in all)."
-    if scored := accuracy(summary.exposure):
-        yield scored
-    if bound := ruled_out(summary.exposure):
-        yield bound
-    if refused := summary.exposure.refused:
-        yield f"The server refused {refused:,} of {summary.requests:,} requests."
-    if not summary.faults:
-        passed = [check.name for check in summary.checks if check.verdict == "pass"]
-        yield f"Checks passed: {', '.join(passed) or 'none'}."
-        unknown: dict[str, list[str]] = {}
-        for check in summary.checks:
-            if check.verdict == "unknown":
-                unknown.setdefault(check.reason, []).append(check.name)
-        for reason, names in unknown.items():
-            yield f"Not checked: {', '.join(names)}, as {reason}."
-    if kls := [
-        f"{c.name.partition('/')[2]} {c.figures['kl']:.2g}"
-        for c in summary.checks
-        if "kl" in c.figures
-    ]:
-        yield f"Mean KL from the reference: {', '.join(kls)}."
-    for note in summary.notes[:SHOWN_FAULTS]:
-        yield f"Noted: {note.meaning or note.text}"
+            trials, kept = load_together(folders), None
+            out = out or new_folder("report")
+            result = judge_together(trials, out, fault)
+        publish(out, result, kept)
+    conclude_combined(out, result)

@@ -1,6 +1,5 @@
 """`repro selftest`: the scorecard. It knows the defects' names; the soaks that it runs do not."""
 
-import signal
 import sys
 from collections import Counter
 from pathlib import Path
@@ -9,17 +8,19 @@ from typing import TYPE_CHECKING
 import click
 
 from repro.cli import values
-from repro.cli.report import FailureError
+from repro.cli.experiments import interrupt_on_signals
+from repro.cli.options import CLUSTER
+from repro.cli.verdicts import failing_clearly, table
 from repro.engine.defects.catalogue import CONTROLS, DEFECTS
 
 if TYPE_CHECKING:
-    from repro.harness.scorecard import Row
+    from repro.experiments.scorecard import Row
 
 SEEDS = click.IntRange(0, 1000)
 INTERRUPTED = 3
 
 
-@click.command(context_settings={"show_default": True})
+@click.command(context_settings={"show_default": True}, params=[*CLUSTER])
 @click.option(
     "--only",
     type=values.NAMES,
@@ -43,16 +44,17 @@ def selftest(
     duration: float,
     control_duration: float,
     out: Path,
+    ray: str | None,
+    gpus_per_boot: int | None,
     flags: tuple[str, ...],
 ) -> None:
     """Soak every planted defect and harmless control, and print the scorecard.
 
     Exits 1 unless each defect is found on four in five of its seeds and every control is clean.
     """
-    from analysis.record import RecordError
-    from analysis.wording import printable
-    from repro.harness import scorecard
-    from repro.harness.scorecard import Case
+    from repro.experiments import scorecard
+    from repro.experiments.pool import open_pool
+    from repro.experiments.scorecard import Case
 
     cases = [
         Case(name, ("--defect", name, *defect.flags), defect.shows_as, duration, seeds)
@@ -69,22 +71,23 @@ def selftest(
     if not (cases := [case for case in cases if case.seeds and (not only or case.name in only)]):
         raise click.UsageError("That leaves nothing to soak. Raise --seeds or --control-seeds.")
     by_name, interrupted = {case.name: case for case in cases}, False
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
-        settings = {"duration": duration, "control-duration": control_duration, "flags": flags}
-        card = scorecard.open_card(out, dict(settings))
+    settings = {"duration": duration, "control-duration": control_duration, "flags": flags}
+    with (
+        failing_clearly(),
+        scorecard.open_card(out, dict(settings)) as card,
+        open_pool(out, click.echo, ray, gpus_per_boot) as pool,
+    ):
         left = [(row.case.seeds - len(row.trials), row.case) for row in scorecard.rows(card, cases)]
-        minutes = sum(count * case.seconds for count, case in left) / 60
+        minutes = sum(count * case.seconds for count, case in left) / 60 / pool.width
         click.echo(f"{sum(count for count, _ in left)} soaks to run: {minutes:.0f} min at most.")
+        interrupt_on_signals()
         try:
-            for trial in scorecard.run_missing(card, cases, out, flags):
+            for trial in scorecard.run_missing(card, cases, out, flags, pool):
                 found = f"{trial.kind} after {trial.seconds} s" if trial.kind else trial.verdict
                 wrong = "" if scorecard.is_right(by_name[trial.case], trial) else "  WRONG"
                 click.echo(f"{trial.case}, seed {trial.seed}: {found}{wrong}")
         except KeyboardInterrupt:
             interrupted = True
-    except RecordError as error:
-        raise FailureError(printable(str(error))) from error
     rows = scorecard.rows(card, cases)
     _print([row for row in rows if row.trials])
     click.echo(f"{'Interrupted; the same command resumes. ' * interrupted}The runs are in {out}.")
@@ -95,9 +98,9 @@ def _print(rows: "list[Row]") -> None:
     defects, controls = [r for r in rows if r.case.kinds], [r for r in rows if not r.case.kinds]
     if defects:
         head = ("Defect", "Found", "As", "Tokens", "Seconds", "Exit status or HTTP error")
-        _table([head, *map(_defect, defects)])
+        table([head, *map(_defect, defects)])
     if controls:
-        _table([("Control", "Clean", "Otherwise"), *map(_control, controls)])
+        table([("Control", "Clean", "Otherwise"), *map(_control, controls)])
     plainly = sum(any(trial.seen_plainly for trial in row.trials) for row in defects)
     click.echo()
     if defects:
@@ -128,12 +131,3 @@ def _defect(row: "Row") -> tuple[str, ...]:
 def _control(row: "Row") -> tuple[str, ...]:
     others = {trial.kind or trial.verdict for trial in row.trials if trial not in row.right}
     return row.case.name, f"{len(row.right)} of {len(row.trials)}", ", ".join(sorted(others))
-
-
-def _table(lines: list[tuple[str, ...]]) -> None:
-    """In Markdown, padded to read as well on a terminal."""
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    click.echo()
-    for line in (lines[0], tuple("-" * width for width in widths), *lines[1:]):
-        cells = (cell.ljust(width) for cell, width in zip(line, widths, strict=True))
-        click.echo(f"| {' | '.join(cells)} |")

@@ -1,15 +1,14 @@
 """`repro soak` and `repro watch`: each writes a run folder and ends with its verdict."""
 
 import random
-import signal
-import traceback
 from collections.abc import Callable, Coroutine
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from repro.cli.options import GroupedCommand, shared
-from repro.cli.report import FailureError, conclude
+from repro.cli.verdicts import conclude, failing_clearly
 
 if TYPE_CHECKING:
     from repro.harness.run import Run
@@ -45,33 +44,18 @@ def watch(**given: Any) -> None:
 def _run(
     command: str, work: "Callable[[Run], Coroutine[Any, Any, None]]", given: dict[str, Any]
 ) -> None:
-    import uvloop
-
-    from analysis.record import RecordError
+    from analysis.experiment import baseline
     from repro.cli.view import View
-    from repro.harness.options import Options, SetupError
+    from repro.harness.options import Options
     from repro.harness.run import Run
 
     options, view = Options(**{k: v for k, v in given.items() if v is not None}), View()
-    try:
+    with failing_clearly():
         options.validate()
+        earlier = baseline.collect([Path(folder) for folder in options.baseline])
         run = Run(command, options, view.feed)
-    except (SetupError, RecordError) as error:
-        raise FailureError(str(error)) from error
-    with view.showing(run):
-        try:
-            uvloop.run(work(run))
-        except Exception as error:
-            # Python would exit 1, which here means that the server has a fault.
-            traceback.print_exc()
-            run.say("unusable", f"repro itself failed, with {type(error).__name__}: {error}")
-        finally:
-            # The report is owed however the run ended, and takes only a moment.
-            for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-                signal.signal(number, signal.SIG_IGN)
-            run.recorder.close()
-    if run.recorder.error:
-        raise FailureError(
-            f"{run.recorder.error} The run was ended; `repro report` reads its folder."
-        )
+        if earlier:
+            baseline.keep(earlier, run.folder)
+        with view.showing(run):
+            run.carry_out(work)
     conclude(run.folder)

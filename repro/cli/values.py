@@ -26,7 +26,7 @@ class Parsed(click.ParamType):  # type: ignore[type-arg]
         try:
             return self._parse(str(value).strip())
         except ValueError as error:
-            shown = "" if self.name == "header" else f"{value!r}: "  # A header may hold a key.
+            shown = "" if self.name in ("header", "variable") else f"{value!r}: "  # May hold a key.
             self.fail(f"{shown}{error}.", param, ctx)
 
 
@@ -59,6 +59,19 @@ def _header(text: str) -> tuple[str, str]:
     return match[1], match[2]
 
 
+def _variable(text: str) -> str:
+    if not re.match(r"[A-Za-z_]\w*=", text, re.A):
+        raise ValueError("write it as NAME=VALUE")
+    return text
+
+
+def _levels(text: str) -> tuple[int, ...]:
+    parts = _names(text)
+    if not parts or not all(part.isdecimal() and 1 <= int(part) <= 10_000 for part in parts):
+        raise ValueError("give numbers from 1 to 10000, with commas, such as 32,64,128")
+    return tuple(sorted(set(map(int, parts))))
+
+
 def _json_object(text: str) -> dict[str, Any]:
     if not isinstance(value := json.loads(text), dict):
         raise ValueError("give a JSON object, such as '{\"top_k\": 20}'")
@@ -81,4 +94,5 @@ def _workloads(text: str) -> tuple[str, ...]:
 DURATION, COUNT, URL = Parsed("time", _duration), Parsed("count", _count), Parsed("url", _url)
 HEADER, JSON_OBJECT = Parsed("header", _header), Parsed("json", _json_object)
 KEY = Parsed("key", str)  # Stripped, as of the CR that an env file may leave.
+VARIABLE, LEVELS = Parsed("variable", _variable), Parsed("levels", _levels)
 NAMES, WORKLOAD_NAMES = Parsed("list", _names), Parsed("names", _workloads)

@@ -1,7 +1,7 @@
 """Decides which findings stop the traffic, and whether the soak goes on afterwards."""
 
 from analysis.checks.base import Finding
-from analysis.incidents import FATAL, group, is_ignored
+from analysis.incidents import FATAL, is_ignored, matches, sort_out
 from repro.harness.run import Run
 
 
@@ -26,11 +26,13 @@ class Alarm:
         known = (finding.kind, finding.signature) in self._known
         return finding.kind in FATAL or not (ignored or known)
 
-    def settle(self) -> bool:
+    def settle(self, serves: bool) -> bool:
         """They have been looked into. Whether the soak may go on."""
+        options = self._options
         raised, self._raised = self.rings(), []
         self._known |= {(finding.kind, finding.signature) for finding in raised}
-        return self._options.keep_going or all(
-            is_ignored(incident.cause, incident.kind, self._options.ignore)
-            for incident in group(raised, [])
-        )
+        incidents = sort_out(raised, [], options.ignore, went_on=bool(options.fault))
+        signatures = [i.signature for i in incidents if not matches(i.signature, options.ignore)]
+        if options.fault and serves:
+            return not any(matches(signature, options.fault) for signature in signatures)
+        return options.keep_going or not signatures

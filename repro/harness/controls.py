@@ -1,6 +1,5 @@
 """Sends the probes that the checks ask for, while nothing else of ours runs."""
 
-import time
 from collections import defaultdict
 from collections.abc import Callable
 
@@ -32,12 +31,16 @@ class Controls:
         least: Urgency = Urgency.ROUTINE,
     ) -> None:
         """`left` is the time in which a probe's prompts must fit."""
+        clock = self._traffic.clock
         while go_on() and (case := self._next(elapsed(), left, least)):
-            control, probe, began = case.control, case.probe, time.monotonic()
-            lanes = [Lane("control", probes.in_turn([each]), control) for each in probe.requests]
+            control, probe, began = case.control, case.probe, clock.now()
+            lanes = [
+                Lane("control", probes.in_turn([each]), control, len(probe.requests))
+                for each in probe.requests
+            ]
             await together(self._traffic.advance(lane, go_on) for lane in lanes)
-            self._seconds += time.monotonic() - began
-            self._served[case.topic] += time.monotonic() - began
+            self._seconds += clock.now() - began
+            self._served[case.topic] += clock.now() - began
             if go_on() and case.probe is probe and case in self._run.cases:
                 self._unanswered.add(control)  # The server stayed busy.
 
@@ -45,13 +48,14 @@ class Controls:
         rate = self._traffic.profile.prefill_rate or 100
 
         def is_due(case: Case) -> bool:
-            seconds = sum(request.prompt_estimate for request in case.probe.requests) / rate
+            tokens = sum(request.prompt_estimate for request in case.probe.requests)
+            seconds = self._traffic.clock.prefill_seconds(tokens, rate)
             within = case.begun or self._seconds + seconds <= SHARES[case.urgency] * elapsed
             if case.urgency is Urgency.ROUTINE and not case.begun and self._served[case.topic]:
                 within &= (
                     self._served[case.topic] + seconds <= TOPIC_SHARE * elapsed + TOPIC_SECONDS
                 )
-            fits = case.urgency >= least and seconds < left
+            fits = case.urgency >= least and tokens / rate < left
             return within and fits and case.control not in self._unanswered
 
         return min(

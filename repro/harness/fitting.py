@@ -1,6 +1,5 @@
 """Fits the traffic to the server: runs the preflight, and makes a plan from what it learns."""
 
-import time
 from collections.abc import Callable
 from random import Random
 
@@ -94,9 +93,11 @@ class Fitting:
             turn_tokens=next(tokens for below, tokens in PACES if rate < below),
             max_tokens=options.max_tokens,
             asked_concurrency=options.concurrency,
+            levels=options.levels,
+            compared=options.matched or bool(options.baseline),
             gentle=options.gentle,
             patient=workload in options.workload,
-            age=time.monotonic() - self._run.ready_at,
+            age=self._traffic.clock.now(),
         )
 
     def announce(self, always: bool = False, settled: bool = False) -> None:

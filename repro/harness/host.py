@@ -7,6 +7,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 import psutil
+import pynvml
 
 
 def hardware() -> dict[str, Any]:
@@ -27,3 +28,18 @@ def is_local(url: str) -> bool:
     own = {"0.0.0.0", "::", "::1"}
     own |= {entry.address for entries in psutil.net_if_addrs().values() for entry in entries}
     return any(str(address[0]).startswith("127.") or address[0] in own for *_, address in found)
+
+
+def is_loopback(address: str) -> bool:
+    """Of HOST:PORT."""
+    return address.startswith(("127.", "localhost", "[::1]"))
+
+
+def visible_gpus() -> int:
+    if (listed := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        return sum(name.strip() not in ("", "-1") for name in listed.split(","))
+    try:
+        pynvml.nvmlInit()
+        return int(pynvml.nvmlDeviceGetCount())
+    except pynvml.NVMLError:
+        return 0

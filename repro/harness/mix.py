@@ -17,7 +17,7 @@ from repro.harness.run import Run
 from repro.harness.tasks import together
 from repro.harness.traffic import Lane, Traffic
 from workloads import probes
-from workloads.catalogue import Workload
+from workloads.catalogue import MEASURE, Workload
 from workloads.types import Request, Waves
 
 FIRST_ROUND, SHORTEST_ROUND, LONGEST_ROUND = 60.0, 20.0, 600.0
@@ -43,7 +43,9 @@ class Mix:
     def __init__(self, run: Run, traffic: Traffic, fitting: Fitting, alarm: Alarm) -> None:
         self._run, self._traffic, self._fitting, self._alarm = run, traffic, fitting, alarm
         self._options = run.options
-        self._strands = [Strand(workload) for workload in run.workloads]
+        self._strands = [Strand(workload) for workload in run.workloads if workload is not MEASURE]
+        self._measure = Strand(MEASURE) if MEASURE in run.workloads else None
+        self._zero = (0.0, 0.0, 0)  # The seconds, clock and tokens from which the budget counts.
         self._turns: list[Strand] = []  # What is left of this round.
         self._rounds = 0
         self._round_end = (0.0, 0.0)  # In seconds and in tokens.
@@ -56,13 +58,24 @@ class Mix:
 
     @property
     def elapsed(self) -> float:
-        return time.monotonic() - self._run.ready_at
+        return time.monotonic() - self._run.ready_at - self._zero[0]
+
+    @property
+    def _now(self) -> float:
+        """On the clock by which turns are shared out."""
+        return self._traffic.clock.now() - self._zero[1]
+
+    @property
+    def _generated(self) -> int:
+        return self._traffic.generated - self._zero[2]
 
     @property
     def spent(self) -> bool:
-        seconds, tokens = self._options.duration, self._options.tokens
+        if self._measure and self._traffic.boot == 1:
+            return False
+        seconds, tokens = self._options.duration, self._options.token_limit
         late = seconds is not None and self.elapsed >= seconds
-        return self.finished or late or (tokens is not None and self._traffic.generated >= tokens)
+        return self.finished or late or (tokens is not None and self._generated >= tokens)
 
     def goes_on(self) -> bool:
         return not (self.halted or self._alarm.rings() or self.spent)
@@ -71,6 +84,8 @@ class Mix:
         """Until the budget is spent or it is halted. Called again, it goes on from there."""
         if self._baselined != self._traffic.boot and not await self._begin_boot(observers):
             return
+        if self._measure:
+            await self._take_measure(self._measure)
         while self.goes_on():
             before = self._traffic.generated, self._traffic.put_off
             whole = not self._turns
@@ -106,6 +121,8 @@ class Mix:
         await self._controls.serve(go_on, left=seconds / 4, least=Urgency.SUSPECT)
 
     async def _begin_boot(self, observers: Observers) -> bool:
+        if self._measure and self._traffic.boot > 1:  # Its figures are of one boot.
+            self._end_measure()
         if not await self._fitting.learn(observers, self.goes_on):
             return False
         self._baselined = self._traffic.boot
@@ -115,22 +132,32 @@ class Mix:
         await self._traffic.play("canary", probes.in_turn(requests), self.goes_on)
         return True
 
+    async def _take_measure(self, strand: Strand) -> None:
+        await self._advance(strand, self.goes_on)
+        if strand.waves is None:
+            self._end_measure()
+
+    def _end_measure(self) -> None:
+        self._zero = self.elapsed, self._now, self._generated
+        self._measure, self.finished = None, not self._strands
+
     def _check_up(self, number: int | None = None) -> list[Request]:
         return probes.check_up(self._traffic.profile, self._fitting.plan(0).context, number)
 
     def _has_more(self, strand: Strand) -> bool:
-        again = bool(self._options.duration or self._options.tokens) and not strand.workload.once
+        options = self._options
+        again = bool(options.duration or options.token_limit) and not strand.workload.once
         return strand.waves is not None or not strand.passes or again
 
     def _begin_round(self) -> None:
-        options, generated = self._options, self._traffic.generated
+        options, generated = self._options, self._generated
         seconds = min(FIRST_ROUND * 2 ** min(self._rounds, 8), LONGEST_ROUND)
         if options.duration:
-            seconds = min(seconds, max(SHORTEST_ROUND, options.duration - self.elapsed))
+            seconds = min(seconds, max(SHORTEST_ROUND, options.duration - self._now))
         tokens = options.tokens - generated if options.tokens else float("inf")
         self._rounds += 1
         self._round_size = seconds, tokens
-        self._round_end = self.elapsed + seconds, generated + tokens
+        self._round_end = self._now + seconds, generated + tokens
         # Every other round runs backwards, so that a budget does not always end on the same ones.
         self._turns = list(filter(self._has_more, self._strands))[:: 1 if self._rounds % 2 else -1]
 
@@ -139,19 +166,24 @@ class Mix:
         weight = strand.workload.weight
         share = weight / (weight + sum(other.workload.weight for other in self._turns))
         least = LEAST_SHARE * weight / sum(other.workload.weight for other in self._strands)
-        nows = self.elapsed, self._traffic.generated
+        nows = self._now, self._generated
         seconds, tokens = (
             now + max(share * (end - now), least * size)
             for now, end, size in zip(nows, self._round_end, self._round_size, strict=True)
         )
-        seconds = min(seconds, self.elapsed + LONGEST_TURN) - strand.debt * (len(self._strands) > 1)
-        if seconds <= self.elapsed:
-            strand.debt = self.elapsed - seconds
+        seconds = min(seconds, self._now + LONGEST_TURN) - strand.debt * (len(self._strands) > 1)
+        if seconds <= self._now:
+            strand.debt = self._now - seconds
             return
 
         def go_on() -> bool:
-            return self.elapsed < seconds and self._traffic.generated < tokens and self.goes_on()
+            return self._now < seconds and self._generated < tokens and self.goes_on()
 
+        await self._advance(strand, go_on, seconds)
+
+    async def _advance(
+        self, strand: Strand, go_on: Callable[[], bool], due: float = float("inf")
+    ) -> None:
         self._fitting.announce()  # A refusal may have taught us a lower limit.
         name, strand.debt = strand.workload.name, 0
         self.last_useful_boot = self._traffic.boot
@@ -164,23 +196,24 @@ class Mix:
                 if (wave := next(strand.waves, None)) is None:
                     strand.waves = None
                     break
-                strand.lanes = [Lane(name, script) for script in wave]
+                strand.lanes = [Lane(name, script, company=len(wave)) for script in wave]
             await together(self._traffic.advance(lane, go_on) for lane in strand.lanes)
             strand.lanes = [lane for lane in strand.lanes if not lane.done]
-            strand.debt = max(0, self.elapsed - seconds)
-            await self._serve_controls()
+            strand.debt = max(0, self._now - due)
+            if strand is not self._measure:
+                await self._serve_controls()
 
     async def _serve_controls(self) -> None:
         left = (self._options.duration or float("inf")) - self.elapsed + CLOSING_SECONDS / 2
-        await self._controls.serve(self.goes_on, lambda: self.elapsed, left)
+        await self._controls.serve(self.goes_on, lambda: self._now, left)
 
     async def _send_canaries(self) -> None:
-        began = self.elapsed
+        began = self._now
         if began < self._last_canary + CANARY_GAP or self._canary_seconds > CANARY_SHARE * began:
             return
         self._canaries_sent += 1
         requests = self._check_up(self._canaries_sent)
         await self._traffic.play("canary", probes.in_turn(requests), self.goes_on)
-        self._last_canary = self.elapsed
+        self._last_canary = self._now
         self._canary_seconds += self._last_canary - began
         await self._serve_controls()

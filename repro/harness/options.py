@@ -15,6 +15,7 @@ class Options(Struct, kw_only=True):
     defect: tuple[str, ...] = ()
     flags: tuple[str, ...] = ()
     launch: str | None = None
+    env: tuple[str, ...] = ()  # Each NAME=VALUE.
     url: str | None = None
     api_key: str | None = None
     header: tuple[tuple[str, str], ...] = ()
@@ -43,12 +44,27 @@ class Options(Struct, kw_only=True):
     check: tuple[str, ...] = ()
     max_kl: float | None = None
     keep_going: bool = False
+    fault: tuple[str, ...] = ()
     ignore: tuple[str, ...] = ()
     require: tuple[str, ...] = ()
+    baseline: tuple[str, ...] = ()
     # Budget
     duration: float | None = None
     tokens: int | None = None
     out: str | None = None
+    # Set by an experiment for its boots.
+    levels: tuple[int, ...] = ()  # From `--concurrency`, where that lists several.
+    measured: bool = False  # The `measure` workload comes first.
+    matched: bool = False  # Turns are shared out by work done, so that speed does not change them.
+    stop_at: int | None = None  # Like `tokens`, but the turns are those of a longer run.
+
+    @property
+    def variables(self) -> dict[str, str]:
+        return {name: value for name, _, value in (pair.partition("=") for pair in self.env)}
+
+    @property
+    def token_limit(self) -> int | None:
+        return self.tokens or self.stop_at
 
     @property
     def attached(self) -> bool:
@@ -73,6 +89,10 @@ class Options(Struct, kw_only=True):
             raise SetupError("--defect is for the embedded engine; drop --launch and --url.")
         if self.flags and self.attached:
             raise SetupError("Flags after `--` need a server that we start. Use --launch.")
+        if self.env and self.attached:
+            raise SetupError("--env needs a server that we start. Use --launch.")
+        if self.fault and self.keep_going:
+            raise SetupError("--fault stops at that fault, and --keep-going at none. Give one.")
         if (self.raw or self.shots) and not self.prompts:
             raise SetupError("--raw and --shots say how to send --prompts FILE, so give that too.")
         if self.stop and not self.launch:

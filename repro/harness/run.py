@@ -4,19 +4,21 @@ import asyncio
 import os
 import signal
 import time
-from collections.abc import Callable
+import traceback
+from collections.abc import Callable, Coroutine
 from datetime import datetime
 from itertools import count
 from pathlib import Path
 from typing import Any
 
 import msgspec
+import uvloop
 
 from analysis.checks.recorded import finding_event, result_event
 from analysis.inquiry import Case
 from analysis.judge import Judge
 from analysis.privacy import REDACTED, SECRET_NAME, Redactor
-from analysis.record import Item, RunInfo
+from analysis.record import Item, RecordError, RunInfo
 from analysis.recorder import Recorder
 from monitors import settings
 from monitors.types import Event
@@ -27,7 +29,7 @@ from repro.harness.options import Options
 Listener = Callable[[Item], None]
 
 
-def _new_folder(command: str) -> Path:
+def new_folder(command: str) -> Path:
     stem = f"runs/{datetime.now():%Y%m%d-%H%M%S}-{command}"
     for attempt in count(1):
         folder = Path(stem if attempt == 1 else f"{stem}-{attempt}")
@@ -41,7 +43,7 @@ def _new_folder(command: str) -> Path:
     return folder
 
 
-def _redactor(options: Options) -> Redactor:
+def redactor(options: Options) -> Redactor:
     inherited = [v for name, v in os.environ.items() if SECRET_NAME.search(name) and len(v) > 11]
     # A header of the user's may be a secret under any name, but "application/json" is not one.
     headers = [
@@ -50,7 +52,15 @@ def _redactor(options: Options) -> Redactor:
         if value.strip() and name.lower() not in ("accept", "content-type", "user-agent", "host")
     ]
     commands = [options.launch, options.stop, options.log_cmd, options.kernel_log_cmd, options.url]
-    return Redactor([*headers, *inherited], [*filter(None, commands), " ".join(options.flags)])
+    commands += [" ".join(options.flags), *options.env]
+    return Redactor([*headers, *inherited], filter(None, commands))
+
+
+def public(options: Options) -> dict[str, Any]:
+    """The options as they may be recorded."""
+    stored = msgspec.to_builtins(options)
+    stored["header"] = [f"{name}: {REDACTED}" for name, _ in options.header]
+    return dict(redactor(options).tree(stored))
 
 
 class Run:
@@ -58,22 +68,20 @@ class Run:
         self.options, self._listener = options, listener
         # First, so that a mistake in a file leaves no empty folder behind.
         self.workloads, own_checks = selection.workloads(options), selection.checks(options)
-        stored = msgspec.to_builtins(options)
-        stored["header"] = [f"{name}: {REDACTED}" for name, _ in options.header]
         self.info = RunInfo(
             version=__version__,
             command=command,
             seed=options.seed,
             started_at=datetime.now().astimezone().isoformat(timespec="seconds"),
             origin=time.monotonic(),
-            options=stored,
+            options=public(options),
             hardware=host.hardware(),
             remote=options.url is not None and not host.is_local(options.url),
             server=dict.fromkeys(("dialect", *settings.IDENTITY)),
             flags=dict.fromkeys(settings.FLAGS),
         )
-        self.folder = Path(options.out) if options.out else _new_folder(command)
-        self.recorder = Recorder(self.folder, _redactor(options))
+        self.folder = Path(options.out) if options.out else new_folder(command)
+        self.recorder = Recorder(self.folder, redactor(options))
         self.judge = Judge(self.info)
         self._own = Judge(self.info, own_checks) if own_checks else None
         self._own_recorded: set[int] = set()
@@ -89,6 +97,23 @@ class Run:
     @property
     def cases(self) -> list[Case]:
         return self.judge.cases + (self._own.cases if self._own else [])
+
+    def carry_out(self, work: Callable[["Run"], Coroutine[Any, Any, None]]) -> None:
+        """From here on the process ignores signals: the report is owed, and takes only a moment."""
+        try:
+            uvloop.run(work(self))
+        except Exception as error:
+            # Python would exit 1, which here means that the server has a fault.
+            traceback.print_exc()
+            self.say("unusable", f"repro itself failed, with {type(error).__name__}: {error}")
+        finally:
+            for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+                signal.signal(number, signal.SIG_IGN)
+            self.recorder.close()
+        if error_of_disk := self.recorder.error:
+            raise RecordError(
+                f"{error_of_disk} The run was ended; `repro report` reads its folder."
+            )
 
     def add(self, item: Item) -> None:
         self.recorder.add(item)

@@ -16,7 +16,7 @@ from analysis.judge import RESULT_NAMES
 from analysis.record import RunInfo
 from repro.harness.options import Options, SetupError
 from workloads import prompt_file, trace
-from workloads.catalogue import MIX, Workload
+from workloads.catalogue import MEASURE, MIX, Workload
 from workloads.saved import InputError
 from workloads.types import Plan, Request, Script, Waves
 
@@ -33,7 +33,7 @@ def workloads(options: Options) -> list[Workload]:
     except InputError as error:
         raise SetupError(str(error)) from error
     chosen += [_own_workload(Path(name)) for name in options.workload if name.endswith(".py")]
-    everything = "all" in options.workload or not (options.workload or chosen)
+    everything = "all" in options.workload or not (options.workload or chosen or options.levels)
     for workload in MIX:
         if workload.stressful and options.gentle:
             if workload.name in options.workload:
@@ -42,11 +42,13 @@ def workloads(options: Options) -> list[Workload]:
                 )
         elif everything or workload.name in options.workload:
             chosen.append(workload)
+    if options.measured or options.baseline or MEASURE.name in options.workload:
+        chosen.insert(0, MEASURE)
     return chosen
 
 
 def checks(options: Options) -> list[type[Check]]:
-    """The user's own. Also makes sure that `--require` and `--ignore` name things that exist."""
+    """The user's own. Also makes sure that the options name checks and kinds that exist."""
     own = [check for name in options.check for check in _own_checks(Path(name))]
     names = [*RESULT_NAMES, *(check.name for check in own)]
     if len(set(names)) < len(names):
@@ -57,12 +59,13 @@ def checks(options: Options) -> list[type[Check]]:
             raise SetupError(
                 f"--require: there is no check `{name}`. There are: {', '.join(names)}."
             )
-    for pattern in options.ignore:
-        if pattern.partition(":")[0] not in kinds:
-            raise SetupError(
-                f"--ignore takes a kind, or a signature such as `error:stream cut`, and "
-                f"`{pattern}` is neither. The kinds are: {', '.join(kinds)}."
-            )
+    for option, patterns in (("--ignore", options.ignore), ("--fault", options.fault)):
+        for pattern in patterns:
+            if pattern.partition(":")[0] not in kinds:
+                raise SetupError(
+                    f"{option} takes a kind, or a signature such as `error:stream cut`, and "
+                    f"`{pattern}` is neither. The kinds are: {', '.join(kinds)}."
+                )
     return own
 
 

@@ -58,7 +58,8 @@ class Server:
     def __init__(self, options: Options, port: int, tree: ProcessTree, on_line: OnLine) -> None:
         self._tree, self._mark = tree, secrets.token_hex(8)
         self._stop_command = options.stop and options.stop.replace("{port}", str(port))
-        environment = os.environ | {MARK: self._mark, "PYTHONUNBUFFERED": "1"}
+        self._environment = os.environ | options.variables
+        environment = self._environment | {MARK: self._mark, "PYTHONUNBUFFERED": "1"}
         self._process = spawn(command_for(options, port), environment)
         assert self._process.stdout
         self._output = PipeReader(self._process.stdout, on_line)
@@ -85,7 +86,9 @@ class Server:
         problems = []
         try:
             if self._stop_command:
-                status, lines = await run_briefly(self._stop_command, STOP_COMMAND_SECONDS)
+                status, lines = await run_briefly(
+                    self._stop_command, STOP_COMMAND_SECONDS, self._environment
+                )
                 if status != 0:
                     how = "did not end" if status is None else describe_exit(status)[0]
                     problems.append(f"The --stop command {how}. {' '.join(lines[-1:])}")

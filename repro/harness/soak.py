@@ -82,9 +82,10 @@ class Soak:
                     await self._examine(observers, None)
                 return False
             spoiled = any(f.aftermath.scope is Scope.EVERYONE for f in alarm.rings())
-            if not alarm.settle() or mix.spent or run.must_end:
+            if not alarm.settle(serves) or mix.spent or run.must_end:
                 return False
-            if not serves or (spoiled and not run.options.attached):
+            # A restart would set back the count of tokens to the fault that is followed.
+            if not serves or (spoiled and not (run.options.attached or run.options.fault)):
                 if futile := self._traffic.boot - mix.last_useful_boot >= FUTILE_BOOTS:
                     run.say(
                         "note", f"{FUTILE_BOOTS} boots in a row failed before any workload ran."

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from analysis.record import Control, Ended, Started
 from monitors.types import Sample
+from repro.harness.clocks import Clock, WallClock, WorkClock
 from repro.harness.observers import Observers
 from repro.harness.run import Run
 from workloads.body import LENGTH_FIELDS, build_body
@@ -46,6 +47,7 @@ class Lane:
     workload: str
     script: Generator[Request, Reply, Any]
     control: Control | None = None
+    company: int = 1  # The lanes of its wave.
     began: float = field(default_factory=time.monotonic)
     number: int = 0  # Its conversation in the record.
     last_id: int | None = None
@@ -60,6 +62,7 @@ class Traffic:
         self._run, self._client, self.profile = run, client, Profile()
         self.observers: Observers | None = None  # Those of the present boot.
         self.boot = 0
+        self.clock: Clock = WorkClock() if run.options.matched else WallClock(run)
         self._ids, self._lanes = count(1), count(1)
         self.flights: set[Flight] = set()
         self._landed_tokens = self._completed = 0
@@ -137,7 +140,7 @@ class Traffic:
         counts_hits = self.profile.hits_from == "metrics" and request.greedy and not self.flights
         metered = request.tag == CANARY or (counts_hits and not request.cold)
         before = await self._meter(request) if metered else {}
-        started = self._started(request, lane)
+        earlier, started = lane.last, self._started(request, lane)
         reply = lane.reply = Reply(outcome=Outcome.CANCELLED)
         flight = Flight(request, reply, started.t, asyncio.current_task())
         if not self.flights:
@@ -158,6 +161,7 @@ class Traffic:
                 self._count_hits(reply, before, await self._meter(request) if alone else {})
         finally:
             self._land(flight, started.id)
+            self.clock.count(request, reply, earlier, lane.company)
         return reply
 
     async def _meter(self, request: Request) -> dict[str, float]:

@@ -1,22 +1,22 @@
 """`selftest`: ordinary soaks of each defect and control, and what they add up to."""
 
+import contextlib
 import json
-import signal
-import subprocess
-import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from itertools import count
 from pathlib import Path
 from statistics import median
 
-import msgspec
 from msgspec import Struct
 
-from analysis.record import FORMAT, SUMMARY, Record, RecordError
+from analysis.experiment.loading import load
+from analysis.record import FORMAT, RecordError, read_versioned
 from analysis.recorder import write_json
-from analysis.summary import Summary
 from repro import __version__
+from repro.experiments.jobs import Job
+from repro.experiments.pool import Pool
+from repro.experiments.session import held
+from repro.harness.options import Options
 
 SCORECARD = "scorecard.json"
 FOUND_SHARE = 0.8  # Of a defect's seeds.
@@ -49,65 +49,55 @@ class Scorecard(Struct, kw_only=True):
     trials: list[Trial] = []
 
 
-def open_card(folder: Path, settings: dict[str, object]) -> Scorecard:
+@contextlib.contextmanager
+def open_card(folder: Path, settings: dict[str, object]) -> Iterator[Scorecard]:
     """The folder's own, if it was begun with the same settings."""
     fresh = Scorecard(version=__version__, settings=json.loads(json.dumps(settings)))
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        if not (folder / SCORECARD).exists():
-            if any(folder.iterdir()):
-                raise RecordError(f"{folder} holds other things. Give --out a new or empty folder.")
-            write_json(folder / SCORECARD, fresh)
-        card = msgspec.json.decode((folder / SCORECARD).read_bytes(), type=Scorecard)
-    except OSError as error:
-        raise RecordError(f"Cannot use {folder}: {error.strerror}.") from error
-    except msgspec.MsgspecError as error:
-        raise RecordError(f"{folder / SCORECARD} is damaged: {error}.") from error
-    if (card.version, card.settings) != (fresh.version, fresh.settings):
-        raise RecordError(
-            f"{folder} was begun by version {card.version} with {card.settings}. "
-            "Give the same options to resume it, or another --out."
-        )
-    return card
+    with held(folder, SCORECARD, fresh):
+        try:
+            card = read_versioned(folder / SCORECARD, Scorecard)
+        except OSError as error:
+            raise RecordError(f"Cannot use {folder}: {error.strerror}.") from error
+        if (card.version, card.settings) != (fresh.version, fresh.settings):
+            raise RecordError(
+                f"{folder} was begun by version {card.version} with {card.settings}. "
+                "Give the same options to resume it, or another --out."
+            )
+        yield card
 
 
 def run_missing(
-    card: Scorecard, cases: list[Case], folder: Path, flags: tuple[str, ...]
+    card: Scorecard, cases: list[Case], folder: Path, flags: tuple[str, ...], pool: Pool
 ) -> Iterator[Trial]:
     """Seed by seed, so that a card which is cut short has tried every case."""
     done = {(trial.case, trial.seed) for trial in card.trials}
-    for seed in range(max(case.seeds for case in cases)):
-        for case in cases:
-            if seed < case.seeds and (case.name, seed) not in done:
-                card.trials.append(_try(case, seed, folder, flags))
-                write_json(folder / SCORECARD, card)
-                yield card.trials[-1]
-
-
-def _try(case: Case, seed: int, folder: Path, flags: tuple[str, ...]) -> Trial:
-    names = (f"{case.name}-{seed}{f'.{attempt}' if attempt > 1 else ''}" for attempt in count(1))
-    out = next(folder / name for name in names if not (folder / name).exists())
-    soak = [sys.executable, "-P", "-m", "repro", "soak", "--seed", str(seed), "--out", str(out)]
-    engine = ["--seed", str(seed), *case.arguments, *flags]
-    command = [*soak, "--duration", f"{case.seconds}s", "--", *engine]
-    with subprocess.Popen(
-        command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, start_new_session=True
-    ) as process:
-        try:
-            errors = process.communicate()[1]
-        except BaseException:  # It stops its own server.
-            process.send_signal(signal.SIGTERM)
-            process.communicate()
-            raise
-    if process.returncode not in (0, 1, 3):
-        raise RecordError(f"{case.name} could not be run. {errors.decode(errors='replace')}")
-    return _score(case, seed, out)
+    missing = {
+        f"{case.name}-{seed}": (case, seed)
+        for seed in range(max(case.seeds for case in cases))
+        for case in cases
+        if seed < case.seeds and (case.name, seed) not in done
+    }
+    jobs: list[Job] = []
+    for name, (case, seed) in missing.items():
+        engine = ("--seed", str(seed), *case.arguments, *flags)
+        jobs.append(
+            Job(name, Options(seed=seed, duration=case.seconds, flags=engine), team=len(jobs))
+        )
+    for ended in pool.run(jobs):
+        assert ended.folder
+        card.trials.append(_score(*missing[ended.job.name], ended.folder))
+        write_json(folder / SCORECARD, card)
+        yield card.trials[-1]
 
 
 def _score(case: Case, seed: int, out: Path) -> Trial:
-    summary = msgspec.json.decode((out / SUMMARY).read_bytes(), type=Summary)
+    record, summary = load(out)
+    if not (summary.ready or summary.faults):
+        last = "".join(f"\n  {note.text}" for note in summary.notes)
+        raise RecordError(
+            f"{case.name} could not be run. {summary.sentence.partition(': ')[2]}{last}"
+        )
     trial = Trial(case=case.name, seed=seed, folder=out.name, verdict=summary.verdict)
-    record = Record(out)
     failed = {"error", "broken", "unreachable"} & summary.exposure.outcomes.keys()
     trial.seen_plainly = bool(failed) or any(event.kind == "exit" for event in record.events())
     if summary.faults:

@@ -1,0 +1,1 @@
+"""What a fault depends on, with exposure as the denominator."""

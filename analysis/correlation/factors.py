@@ -1,0 +1,183 @@
+"""For each factor, the condition under which the faults fell most unevenly, and how surely.
+
+A threshold that was read off the faults costs one of them as evidence. That also keeps the test
+honest where a run ends with its fault, which is then always at the largest token count.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.special import betainc
+
+from analysis.correlation.cases import MOMENTS, Cases
+from analysis.correlation.spans import Columns
+from analysis.survival import Floats
+
+Mask = NDArray[np.bool_]
+Reading = Callable[[Columns], Floats]
+LOOK_AHEAD = 8  # Drafts reach a boundary a few tokens before the context does.
+SMALLEST_BOUNDARY = 256
+THRESHOLDS = 8
+
+
+@dataclass(frozen=True)
+class Condition:
+    factor: str
+    read: Reading
+    value: float
+    exact: bool = False  # Equal to the value, and not at least it.
+    spent: int = 1  # Faults that went into choosing the value.
+    tries: float = 1
+    distinct: str | None = None  # Faults that agree in this column count as one.
+
+    def holds(self, columns: Columns) -> Mask:
+        values = self.read(columns)
+        return np.asarray(values == self.value if self.exact else values >= self.value)
+
+
+@dataclass(frozen=True)
+class Weighed:
+    condition: Condition
+    inside: int
+    faults: int
+    share: float
+    p: float
+
+    @property
+    def rate_ratio(self) -> float:
+        """Half a fault stands in for none."""
+        outside = max(0.5, self.faults - self.inside)
+        return self.inside * (1 - self.share) / (outside * self.share)
+
+
+def weigh(condition: Condition, cases: Cases, given: Condition | None = None) -> Weighed:
+    """With `given`, only within the exposure where that holds."""
+
+    def known(columns: Columns) -> Mask:
+        finite: Mask = np.isfinite(condition.read(columns))
+        return finite & given.holds(columns) if given else finite
+
+    rows = np.flatnonzero(known(cases.faults))
+    if condition.distinct:
+        rows = rows[np.unique(cases.faults[condition.distinct][rows], return_index=True)[1]]
+    faults, inside = len(rows), int(condition.holds(cases.faults)[rows].sum())
+    share = 0.0 if cases.by_request else 1 / MOMENTS
+    # Chance may deal faults by the token, the request or the second, and none may explain them.
+    for columns in cases.exposure.values():
+        weights = columns["weight"] * known(columns)
+        if total := weights.sum():
+            share = max(share, float(weights[condition.holds(columns)].sum() / total))
+    share, beyond = min(1, share) or 1, inside - condition.spent
+    tail = float(betainc(beyond, faults - inside + 1, share)) if beyond > 0 else 1
+    return Weighed(condition, inside, faults, share, min(1, tail * condition.tries))
+
+
+def boundaries(flags: dict[str, Any], most: float) -> dict[int, str]:
+    """The positions at which a size or an index runs out for the first time."""
+    marks = {1 << bits: "a power of two" for bits in range(10, 26)}
+    for flag, name in (
+        ("block_size", "the first cache block's end"),
+        ("prefill_chunk", "the prefill chunk"),
+        ("max_context", "the context limit"),
+    ):
+        if isinstance(size := flags.get(flag), int) and size >= SMALLEST_BOUNDARY:
+            marks[size] = name
+    return {mark: marks[mark] for mark in sorted(marks) if mark <= most + LOOK_AHEAD}
+
+
+def _column(name: str) -> Reading:
+    return lambda columns: columns[name]
+
+
+def past_boundary(cases: Cases, flags: dict[str, Any]) -> Condition | None:
+    """The last boundary below all faults. It is not read off them, so one fault can be enough."""
+    if not (marks := boundaries(flags, cases.faults["position"].min())):
+        return None
+    value, tries = max(marks) - LOOK_AHEAD, 1 + len(marks) / np.e
+    return Condition("boundary", _column("position"), value, spent=0, tries=tries)
+
+
+def _thresholds(factor: str, read: Reading, cases: Cases) -> Iterator[Condition]:
+    values = read(cases.faults)
+    values = np.unique(values[np.isfinite(values)])
+    # Half of the error goes to the threshold that takes in every fault.
+    chosen = values[
+        np.unique(np.linspace(0, len(values) - 1, min(len(values), THRESHOLDS)).astype(int))
+    ]
+    for at, value in enumerate(chosen):
+        yield Condition(factor, read, float(value), tries=2 * (THRESHOLDS if at else 1))
+
+
+def _commonest(
+    factor: str, read: Reading, cases: Cases, distinct: str | None = None
+) -> Iterator[Condition]:
+    values = read(cases.faults)
+    counts = Counter(values[np.isfinite(values)].tolist())
+    for value, _ in counts.most_common(1):
+        yield Condition(factor, read, value, exact=True, tries=len(counts), distinct=distinct)
+
+
+def _nearness(marks_round: Callable[[Floats], tuple[Floats, Floats]]) -> Reading:
+    """Minus the distance from a request's positions to the nearest mark."""
+
+    def read(columns: Columns) -> Floats:
+        low, high = columns["from"], columns["position"]
+        below, above = marks_round(np.maximum(1, high))
+        distance = np.minimum(np.maximum(0, low - below), above - high)
+        return np.where(high > 0, -distance, np.nan)
+
+    return read
+
+
+def _multiples(size: int) -> Reading:
+    return _nearness(
+        lambda at: (np.where(at < size, -np.inf, at // size * size), (at // size + 1) * size)
+    )
+
+
+def _residue(modulus: int) -> Reading:
+    return lambda columns: columns["prompt"] % modulus
+
+
+def _powers(at: Floats) -> tuple[Floats, Floats]:
+    below = 2 ** np.floor(np.log2(at))
+    return below, 2 * below
+
+
+def conditions(cases: Cases, flags: dict[str, Any]) -> Iterator[list[Condition]]:
+    """Each factor's candidates. Of factors that fit alike, the earlier one here is named first."""
+    for name in ("concurrency", "position"):
+        yield list(_thresholds(name, _column(name), cases))
+    if "prompt" in cases.faults:
+        sizes = {name: size for name, size in flags.items() if type(size) is int and size > 1}
+        for modulus in sorted({sizes.get("block_size", 16), 128}):
+            yield list(
+                _commonest(f"prompt length modulo {modulus}", _residue(modulus), cases, "prompt")
+            )
+        near = {"a power of two": _nearness(_powers)} | {
+            words: _multiples(sizes[flag])
+            for flag, words in (
+                ("block_size", "a cache block's end"),
+                ("prefill_chunk", "a prefill chunk's end"),
+                ("max_context", "the context limit"),
+            )
+            if flag in sizes
+        }
+        for words, read in near.items():
+            yield list(_thresholds(f"distance to {words}", read, cases))
+        yield list(_thresholds("cached share", _column("cached"), cases))
+        for name in ("cancel", "compaction"):
+            yield [Condition(name, _column(name), 1, spent=0)]
+    yield list(_thresholds("tokens", _column("tokens"), cases))
+    if "workload" in cases.faults:
+        yield list(_commonest("workload", _column("workload"), cases))
+
+
+def varies(condition: Condition, cases: Cases) -> bool:
+    values = np.concatenate([condition.read(columns) for columns in cases.exposure.values()])
+    values = values[np.isfinite(values)]
+    return len(values) > 0 and bool(values.min() < values.max())

@@ -1,0 +1,150 @@
+"""A correlation in words."""
+
+from typing import Any
+
+import numpy as np
+
+from analysis.correlation.cases import Cases
+from analysis.correlation.factors import LOOK_AHEAD, Condition, Weighed, boundaries
+from analysis.wording import between, counted, joined
+
+IN_STEP = 0.9  # The correlation of two factors that moved together.
+NAMES = {
+    "boundary": "context position",
+    "position": "context position",
+    "tokens": "tokens since boot",
+}
+
+
+def name(condition: Condition) -> str:
+    return NAMES.get(condition.factor, condition.factor)
+
+
+def value(condition: Condition, cases: Cases) -> float | str:
+    if condition.factor == "workload":
+        return cases.workloads[condition.value]
+    return abs(round(condition.value + LOOK_AHEAD * (condition.factor == "boundary"), 2))
+
+
+def words(condition: Condition, cases: Cases) -> str:
+    factor, figure = condition.factor, value(condition, cases)
+    if isinstance(figure, str):
+        return f"the `{figure}` workload"
+    if factor.startswith("distance to "):
+        place = factor.removeprefix("distance to ")
+        return f"a position within {figure:,.0f} of {place}" if figure else f"a position at {place}"
+    return {
+        "boundary": f"a context position of {figure:,.0f} or more",
+        "position": f"a context position of {figure:,.0f} or more",
+        "tokens": f"{figure:,.0f} or more tokens generated since boot",
+        "concurrency": f"{figure:,.0f} or more requests at once",
+        "cached share": f"a prompt of which {figure:.0%} or more can come from the cache",
+        "cancel": "a cancel just before",
+        "compaction": "a compaction",
+    }.get(factor, f"a {factor} of {figure:.0f}")
+
+
+def highest_below(condition: Condition, cases: Cases, limit: float) -> float:
+    values = np.concatenate([condition.read(columns) for columns in cases.exposure.values()])
+    return float(values[values < limit].max(initial=0))
+
+
+def as_boundary(low: float, high: float, flags: dict[str, Any]) -> str:
+    """Of an onset that lies between two positions."""
+    marks = boundaries(flags, high)
+    if not marks or max(marks) < low - LOOK_AHEAD:
+        return "which is no boundary"
+    if high - low <= 4 * LOOK_AHEAD and abs(high - max(marks)) <= LOOK_AHEAD:
+        return f"which is at {marks[max(marks)]}"
+    return f"which takes in {max(marks):,}, {marks[max(marks)]}"
+
+
+def named(found: Weighed, cases: Cases, flags: dict[str, Any]) -> str:
+    condition, positions = found.condition, cases.faults["position"]
+    if cases.by_request:
+        requests = cases.exposure["requests"]
+        there = int(condition.holds(requests).sum())
+        effect = (
+            f"{found.inside:,} of {counted(there, 'request')} there, against "
+            f"{found.faults - found.inside:,} of {len(requests['weight']) - there:,} elsewhere"
+        )
+    else:
+        effect = (
+            f"{found.inside} of {counted(found.faults, 'fault')} fell in that "
+            f"{100 * found.share:.2g}% of the exposure"
+        )
+    claim = f"comes with {words(condition, cases)}"
+    if condition.factor == "boundary":
+        mark = int(condition.value + LOOK_AHEAD)
+        claim = f"begins at context position {mark:,}, {boundaries(flags, mark)[mark]}"
+    elif condition.factor == "position":
+        low = highest_below(condition, cases, condition.value)
+        kind = as_boundary(low, condition.value, flags)
+        if not (cases.by_request or is_fixed(cases)):
+            claim = (
+                f"comes only past context position {condition.value:,.0f}, but at no fixed one "
+                f"({between(positions.tolist())})"
+            )
+        elif low < 0.98 * condition.value:
+            claim = (
+                f"begins between context positions {low:,.0f} and {condition.value:,.0f}, {kind}"
+            )
+        else:
+            claim = f"begins at context position {condition.value:,.0f}, {kind}"
+    elif condition.factor == "concurrency" and found.inside == found.faults:
+        claim += (
+            f", and never with {highest_below(condition, cases, condition.value):,.0f} or fewer"
+        )
+    return f"{claim} ({effect}; {found.rate_ratio:,.0f} times the rate)"
+
+
+def is_fixed(cases: Cases) -> bool:
+    positions = cases.faults["position"]
+    return bool(cases.faults["from"].max() - positions.min() <= max(16, 0.03 * positions.min()))
+
+
+def no_fixed_position(cases: Cases) -> str:
+    positions = cases.faults["position"]
+    if len(positions) < 3 or is_fixed(cases):
+        return ""
+    return f"It has no fixed context position: the faults fell at {between(positions.tolist())}."
+
+
+def lone(cases: Cases, flags: dict[str, Any]) -> str:
+    """Where the only fault fell."""
+    low, high, tokens = (float(cases.faults[n][0]) for n in ("from", "position", "tokens"))
+    if not high:
+        return f"after {tokens:,.0f} generated tokens, with no request in flight"
+    place = f"at context position {between([low, high])}, {as_boundary(low, high, flags)}"
+    return f"{place}, after {tokens:,.0f} generated tokens"
+
+
+def grew_together(cases: Cases) -> bool:
+    columns = cases.exposure["tokens"]
+    if min(np.ptp(columns["tokens"]), np.ptp(columns["position"]), columns["weight"].sum()) <= 0:
+        return False
+    spread = np.cov(columns["tokens"], columns["position"], aweights=columns["weight"], ddof=0)
+    return bool(spread[0, 1] > IN_STEP * np.sqrt(spread[0, 0] * spread[1, 1]))
+
+
+def without(factor: str, cases: Cases) -> str:
+    """A run in which the fault goes away if it needs this factor, and stays if it needs another."""
+    position, tokens = int(cases.faults["position"].min()), int(cases.faults["tokens"].max())
+    budget = f"--tokens {max(5, -(-3 * tokens // 1000))}k"
+    if factor in ("position", "boundary") and position >= 1024:
+        return f"repro soak --max-context {position // 2} {budget}"
+    if factor == "concurrency":
+        return f"repro soak --concurrency {max(1, int(cases.faults[factor].min()) // 2)} {budget}"
+    if factor == "cached share":
+        return "repro ab --flag prefix-caching"
+    if factor == "tokens":
+        return "repro soak --workload sweep"
+    return f"repro soak --workload {'churn' if factor == 'compaction' else 'agent'} {budget}"
+
+
+def confounded(first: Condition, rivals: list[Condition], cases: Cases, run: str) -> str:
+    others = joined([words(rival, cases) for rival in rivals])
+    return (
+        f"But that moved together with {others}, so the data cannot tell them apart. `{run}` on "
+        f"the same server would: it takes away the {name(first)}."
+    )

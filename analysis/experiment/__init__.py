@@ -1,0 +1,1 @@
+"""What many runs say together: whether arms differ, and which version brought a fault."""

@@ -1,0 +1,21 @@
+"""How the 5% of false alarms is spent over an experiment's tests and its extensions."""
+
+from typing import NamedTuple
+
+
+class Budget(NamedTuple):
+    fault: float
+    parity: float
+    metrics: float
+
+
+def at_look(number: int, has_fault: bool) -> Budget:
+    """Look 0 is the first verdict. However often an experiment is extended, the sum is under 5%."""
+    fault, rest = {0: (0.03, 0.008), 1: (0.008, 0.001)}.get(number) or (
+        0.002 / 2 ** (number - 1),
+        0.001 / 2 ** (number - 1),
+    )
+    if has_fault:
+        return Budget(fault, rest / 4, 3 * rest / 4)
+    # With no fault in any boot there is no first test, and its share goes to the others.
+    return Budget(0, (fault + rest) / 4, 3 * (fault + rest) / 4)

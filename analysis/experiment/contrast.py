@@ -1,0 +1,88 @@
+"""The verdict on two arms or more."""
+
+from collections.abc import Sequence
+
+from analysis.experiment import budget, metrics, parity, readback, sentences, target
+from analysis.experiment.result import Combined, PairResult, tabulate
+from analysis.experiment.target import Finding, TargetTest
+from analysis.experiment.trial import UNREADY, Arm
+
+
+def contrast(
+    arms: Sequence[Arm], followed: Sequence[str] = (), look: int = 0, extends: bool = True
+) -> Combined:
+    """`look` counts the earlier verdicts on the same boots. With `extends`, more boots are one."""
+    targets = [tuple(followed)] if followed else target.candidates(arms)
+    alphas = budget.at_look(look, bool(targets))
+    usable = [arm for arm in arms if arm.counted]
+    test = target.test(usable, targets, alphas.fault) if targets and usable else None
+    result = tabulate(arms, test.target if test else followed)
+    read = readback.read(arms)
+    result.settings = read.settings
+    result.cautions = [*read.cautions, *(f"The arm {words}." for words in read.unused)]
+    result.cautions += sentences.uncounted(arms)
+    result.metrics = metrics.compare(usable, alphas.metrics) if usable else []
+    result.parity = parity.compare(usable, alphas.parity)
+    result.details = sentences.differences(result)
+    if len(usable) < min(2, len(arms)):
+        missing = next(arm for arm in arms if not arm.counted)
+        ready = any(trial.verdict != UNREADY for trial in missing.trials)
+        why = "could be judged" if ready else "became ready" if missing.trials else "was run"
+        result.sentence = f"Inconclusive: no boot of {missing.name} {why}."
+    elif test:
+        later = budget.at_look(look + extends, True).fault / len(targets)
+        _by_fault(result, test, usable, sentences.feature(usable, read), later)
+    else:
+        _by_figures(result, alphas.metrics, sentences.feature(usable, read))
+    doubts = read.voids or (read.unused if result.verdict == "clean" else [])
+    if doubts:
+        result.details.insert(0, f"As the boots went: {result.sentence}")
+        result.verdict, result.arms_differ, result.boots_needed = "inconclusive", False, None
+        result.sentence = f"Inconclusive: {'; '.join(doubts)}."
+    return result
+
+
+def _by_fault(
+    result: Combined,
+    test: TargetTest,
+    arms: list[Arm],
+    feature: sentences.Feature | None,
+    later: float,
+) -> None:
+    if len(arms) == 1:
+        result.verdict = "inconclusive" if test.finding is Finding.ABSENT else "fault"
+        result.sentence = sentences.rate(test)
+        return
+    result.p_value, result.alpha = test.p, test.alpha
+    result.arms_differ = test.finding is Finding.DIFFER
+    result.pairs = [
+        PairResult(names, p, result.arms_differ and p <= test.alpha)
+        for names, p in test.pairs.items()
+    ]
+    if test.finding in (Finding.DIFFER, Finding.ALL_FAIL):
+        result.verdict = "fault"
+    elif test.finding is Finding.UNDECIDED:
+        result.boots_needed = test.boots_needed(later)
+    result.sentence = sentences.on_fault(test, feature, result.boots_needed)
+    result.details[:0] = sentences.beside_fault(test, result)
+    result.cautions += sentences.unreached(test, arms)
+
+
+def _by_figures(result: Combined, alpha: float, feature: sentences.Feature | None) -> None:
+    assert result.parity
+    tested = [metric for metric in result.metrics if metric.adjusted_p is not None]
+    found = [metric for metric in tested if metric.differs]
+    undecided = [metric for metric in tested if metric.undecided]
+    result.arms_differ = bool(found) or result.parity.differs
+    result.p_value = min((metric.adjusted_p or 0 for metric in found or tested), default=None)
+    result.alpha = alpha if tested else None
+    if result.parity.differs and not found:
+        result.p_value, result.alpha = result.parity.p_value, None
+    if result.arms_differ:
+        result.verdict = "fault"
+    elif undecided:
+        boots = min(arm.boots for arm in result.arms if arm.boots)
+        result.boots_needed = max(boots + 1, min(m.boots_needed or 2 * boots for m in undecided))
+    else:
+        result.verdict = "clean"
+    result.sentence = sentences.on_figures(result, feature)

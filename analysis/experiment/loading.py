@@ -1,0 +1,89 @@
+"""From a run folder to its trial."""
+
+import contextlib
+from pathlib import Path
+
+import msgspec
+
+from analysis.accuracy import is_right
+from analysis.comparison import odds_at
+from analysis.exchanges import Exchange, Exchanges
+from analysis.experiment.trial import UNREADY, Answer, Seen, Trial
+from analysis.incidents import FATAL, matches
+from analysis.record import SUMMARY, Record, RecordError
+from analysis.summary import Summary
+from workloads import probes
+from workloads.types import CANARY, PARITY
+
+ANSWER_TOKENS = 64
+PROMPT_CHARS = 80
+
+
+def load(folder: Path, judge_again: bool = False) -> tuple[Record, Summary]:
+    from analysis.report import build  # Which holds a run against its baseline, by way of here.
+
+    record = Record(folder)
+    if not judge_again:
+        with contextlib.suppress(OSError, msgspec.MsgspecError):
+            return record, msgspec.json.decode((folder / SUMMARY).read_bytes(), type=Summary)
+    return record, build(folder)
+
+
+def trial_of(record: Record, summary: Summary) -> Trial:
+    info = record.info
+    if info.command == "watch":
+        raise RecordError(f"{record.folder} is a watch, which has no traffic to compare by.")
+    stops = () if info.options.get("keep_going") else info.options.get("fault")
+    faults = [
+        Seen(
+            f.signature,
+            f.placement.generated_tokens,
+            f.summary,
+            f.placement.context_position,
+            tuple(f.strikes),
+        )
+        for f in summary.faults
+    ]
+    if stops or info.options.get("keep_going"):
+        whole = not any(matches(f.signature, (*FATAL, *(stops or ()))) for f in faults)
+    else:
+        whole = not faults
+    # A run that is only slower than its own baseline has no fault to count.
+    verdict = "clean" if summary.verdict == "fault" and not faults else summary.verdict
+    return Trial(
+        folder=str(record.folder),
+        verdict=verdict if summary.ready or faults else UNREADY,
+        sentence=summary.sentence,
+        seed=info.seed,
+        whole=whole,
+        faults=faults,
+        exposure=summary.exposure,
+        checks=summary.checks,
+        settings=info.flags | info.server,
+        options=info.options,
+        figures=summary.figures,
+        answers=_answers(record),
+    )
+
+
+def _answers(record: Record) -> dict[str, Answer]:
+    exchanges = Exchanges(record.info.options.get("extra_body") or {})
+    answers: dict[str, Answer] = {}
+    for item in record.requests():
+        exchange = exchanges.feed(item)
+        if exchange and exchange.is_subject and exchange.request.greedy:
+            shared = exchange.request.tag in (CANARY, PARITY, "prompt")
+            if shared and (key := f"{exchange.key.hex()}/{exchange.request.level}") not in answers:
+                answers[key] = _answer(exchange)
+    return answers
+
+
+def _answer(exchange: Exchange) -> Answer:
+    request, reply = exchange.request, exchange.reply
+    tokens = reply.tokens[: min(ANSWER_TOKENS, len(reply.top), len(reply.logprobs))]
+    return Answer(
+        prompt=" ".join((probes.text_of(request) or "")[-PROMPT_CHARS:].split()),
+        right=is_right(reply, request.expect) if request.expect and not request.code_word else None,
+        tokens=tokens,
+        top=[odds_at(reply, at) for at in range(len(tokens))],
+    )

@@ -1,0 +1,190 @@
+"""Whether the arms' figures differ by more than one arm's boots do among themselves."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import NormalDist, fmean, median, variance
+
+from msgspec import Struct
+from scipy.special import bdtr, stdtr
+
+from analysis.experiment.trial import Arm, Trial
+from analysis.figures import ALONE, TRAFFIC, Figure
+
+FEWEST_DEGREES = 4  # With fewer, the boots say too little of their own spread, and one is assumed.
+RESOLUTION = 0.01  # No figure is steadier than this, as a ratio.
+LEAST_COUNT = 3
+UNDECIDED = 0.05  # An adjusted p-value up to here is worth more boots.
+# Figures of the whole traffic are comparable only where it was the same.
+TRAFFIC_OPTIONS = (
+    "workload", "trace", "prompts", "raw", "shots", "concurrency", "max_tokens", "max_context",
+    "extra_body", "duration", "tokens", "stop_at",
+)  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Rule:
+    label: str
+    unit: str  # "%" marks a share, which is compared by difference and not by ratio.
+    higher_is_worse: bool
+    least: float  # A smaller ratio or difference is never reported.
+    assumed: float = 0  # The usual spread of its logarithm between boots.
+    offset: float = 0  # What it cannot resolve, added before the logarithm.
+
+
+RULES = {
+    "throughput": Rule("throughput", "tokens/s", False, 1.05, 0.2),
+    "ttft": Rule("time to first token", "ms", True, 1.1, 0.3, 5),
+    "stall": Rule("p95 gap between tokens beside a long prompt", "ms", True, 1.2, 0.3, 5),
+    "acceptance": Rule("acceptance length", "tokens", False, 1.03, 0.1),
+    "empty": Rule("empty replies", "%", True, 0.01),
+    "kl": Rule("KL after a cache hit", "nats", True, 2, 1, 1e-5),
+    "recall": Rule("code words recalled", "%", False, 0.05),
+    "accuracy": Rule("accuracy", "%", False, 0.01),
+}
+
+
+class Spread(Struct):
+    arm: str
+    values: list[float]  # One a boot.
+
+    @property
+    def middle(self) -> float:
+        return median(self.values)
+
+
+class Metric(Struct, kw_only=True):
+    name: str
+    scope: str  # "alone", "traffic" or a level of concurrency.
+    arms: list[Spread]
+    # Of the arm that stands out most from the first.
+    arm: str | None = None
+    worse: bool = False
+    p_value: float | None = None
+    adjusted_p: float | None = None
+    differs: bool = False
+    undecided: bool = False
+    boots_needed: int | None = None
+
+
+@dataclass(frozen=True)
+class _Test:
+    p: float
+    change: float  # Of the second arm, in the compared scale.
+    large: bool
+    boots_for_unit_t: float = 0  # An arm, at which t would be 1.
+
+
+def compare(arms: Sequence[Arm], alpha: float) -> list[Metric]:
+    """Each arm against the first, by Welch's test over boots, with Holm's correction."""
+    trials = [trial for arm in arms for trial in arm.counted]
+    alike = len({str([t.options.get(name) for name in TRAFFIC_OPTIONS]) for t in trials}) <= 1
+    table = [_figures(arm, alike) for arm in arms]
+    metrics, tests = [], []
+    for key in sorted({key for figures in table for key in figures}, key=_order):
+        columns = [figures.get(key, []) for figures in table]
+        spreads = [Spread(a.name, [f.value for f in c]) for a, c in zip(arms, columns, strict=True)]
+        metrics.append(Metric(name=key[0], scope=key[1], arms=[s for s in spreads if s.values]))
+        for arm, column in zip(arms[1:], columns[1:], strict=True):
+            if columns[0] and column and (test := _test(key, arms[0], arm, columns[0], column)):
+                tests.append((test, arm.name, metrics[-1]))
+    adjusted, z = 0.0, NormalDist().inv_cdf(1 - alpha / (2 * max(1, len(tests))))
+    for rank, (test, name, metric) in enumerate(sorted(tests, key=lambda found: found[0].p)):
+        adjusted = max(adjusted, min(1, test.p * (len(tests) - rank)))
+        if metric.arm is None or (test.large and adjusted <= alpha and not metric.differs):
+            metric.arm, metric.p_value, metric.adjusted_p = name, test.p, adjusted
+            metric.worse = (test.change > 0) == RULES[metric.name].higher_is_worse
+            metric.differs = test.large and adjusted <= alpha
+            metric.undecided = test.large and alpha < adjusted <= UNDECIDED
+            if metric.undecided and test.boots_for_unit_t:
+                metric.boots_needed = math.ceil((z + 1) ** 2 * test.boots_for_unit_t + z**2 / 4)
+    return metrics
+
+
+def _order(key: tuple[str, str]) -> tuple[float, int]:
+    scope = {ALONE: 0, TRAFFIC: math.inf}.get(key[1], int(key[1]) if key[1].isdecimal() else 0)
+    return scope, list(RULES).index(key[0])
+
+
+def _figures(arm: Arm, alike: bool) -> dict[tuple[str, str], list[Figure]]:
+    found: dict[tuple[str, str], list[Figure]] = {}
+    for trial in arm.counted:
+        for figure in trial.figures:
+            comparable = figure.scope != TRAFFIC or (alike and trial.whole)
+            wanted = figure.metric in RULES and figure.count >= LEAST_COUNT
+            if wanted and (comparable or figure.metric == "accuracy"):
+                found.setdefault((figure.metric, figure.scope), []).append(figure)
+    return found
+
+
+def _test(
+    key: tuple[str, str], first: Arm, second: Arm, ours: list[Figure], theirs: list[Figure]
+) -> _Test | None:
+    rule = RULES[key[0]]
+    if key[0] == "accuracy":
+        return _accuracy(first.counted, second.counted, key[1])
+    if rule.unit == "%":
+        share = fmean(figure.value for figure in ours + theirs)
+        floor = math.sqrt(share * (1 - share) / fmean(figure.count for figure in ours + theirs))
+        values = [[figure.value for figure in arm] for arm in (ours, theirs)]
+        return _welch(values[0], values[1], floor, 1.5 * floor, rule.least)
+    values = [[math.log(max(0, f.value) + rule.offset + 1e-12) for f in a] for a in (ours, theirs)]
+    return _welch(values[0], values[1], RESOLUTION, rule.assumed, math.log(rule.least))
+
+
+def _welch(a: list[float], b: list[float], floor: float, assumed: float, least: float) -> _Test:
+    change, degrees = fmean(b) - fmean(a), len(a) + len(b) - 2.0
+    if not change:
+        return _Test(1, 0, False)
+    spreads = [max(floor**2, variance(arm), 1e-18) for arm in (a, b) if len(arm) > 1]
+    if degrees < FEWEST_DEGREES:
+        spreads = [max([assumed**2, 1e-18, *spreads])] * 2
+    elif len(spreads) == 1:  # One run against several: could it be another of them?
+        spreads *= 2
+    parts = spreads[0] / len(a), spreads[1] / len(b)
+    t = abs(change) / math.sqrt(sum(parts))
+    if degrees < FEWEST_DEGREES:
+        p = 2 * NormalDist().cdf(-t)
+    else:
+        if min(len(a), len(b)) > 1:
+            degrees = sum(parts) ** 2 / (
+                parts[0] ** 2 / (len(a) - 1) + parts[1] ** 2 / (len(b) - 1)
+            )
+        p = 2 * float(stdtr(degrees, -t))
+    return _Test(p, change, abs(change) >= least, sum(spreads) / change**2)
+
+
+def _accuracy(first: list[Trial], second: list[Trial], scope: str) -> _Test | None:
+    """Boots repeat the same prompts, so a change must stand out over prompts as well as boots."""
+    level = f"/{scope if scope.isdecimal() else 0}"
+    arms = [
+        [
+            {
+                key: a.right
+                for key, a in t.answers.items()
+                if a.right is not None and key.endswith(level)
+            }
+            for t in trials
+        ]
+        for trials in (first, second)
+    ]
+    asked = [{key for boot in boots for key in boot} for boots in arms]
+    if not (common := asked[0] & asked[1]):
+        return None
+    gains = [
+        fmean(boot[key] for boot in arms[1] if key in boot)
+        - fmean(boot[key] for boot in arms[0] if key in boot)
+        for key in common
+    ]
+    up, down = sum(gain > 0 for gain in gains), sum(gain < 0 for gain in gains)
+    p, change = (
+        min(1, 2 * float(bdtr(min(up, down), up + down, 0.5))) if up + down else 1,
+        fmean(gains),
+    )
+    shares = [
+        [fmean(boot[key] for key in common) for boot in boots if common <= boot.keys()]
+        for boots in arms
+    ]
+    if all(shares) and sum(map(len, shares)) > 2:
+        p = max(p, _welch(shares[0], shares[1], 1 / (4 * len(common)), 0, 0).p)
+    return _Test(p, change, abs(change) >= RULES["accuracy"].least)

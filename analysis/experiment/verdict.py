@@ -1,0 +1,113 @@
+"""Judges an experiment's folder, or several run folders together."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from analysis.correlation.search import correlate
+from analysis.experiment import culprit, grouping
+from analysis.experiment.contrast import contrast
+from analysis.experiment.journal import BOOTS, PILOT, Boot, Journal
+from analysis.experiment.loading import load, trial_of
+from analysis.experiment.result import Combined
+from analysis.experiment.trial import UNREADY, Arm, Trial
+from analysis.exposure import Exposure
+from analysis.record import Record, RecordError
+from analysis.wording import counted
+
+
+class Experiment:
+    """A journal, with the trials of its boots."""
+
+    def __init__(self, folder: Path, journal: Journal, judge_again: bool = False) -> None:
+        self.folder, self.journal, self._judge_again = folder, journal, judge_again
+        self._trials: dict[str, Trial] = {}
+
+    def trial(self, boot: Boot) -> Trial:
+        link = f"{BOOTS}/{boot.folder}"
+        if link not in self._trials:
+            try:
+                if not (self.folder / link).resolve().is_relative_to(self.folder.resolve()):
+                    raise RecordError(f"{link} leads out of the experiment's folder.")
+                trial = trial_of(*load(self.folder / link, self._judge_again))
+            except RecordError as error:
+                said = f"Unreadable: {error}"
+                trial = Trial(
+                    folder=link, verdict="inconclusive", sentence=said, exposure=Exposure()
+                )
+            self._trials[link] = replace(trial, folder=link, node=boot.node)
+        return self._trials[link]
+
+    def arms(self, pilots: bool = False) -> list[Arm]:
+        """Of a bisection, one for each version."""
+        journal = self.journal
+        arms = {arm.name: replace(arm, trials=[]) for arm in journal.arms}
+        arms |= {v.name: Arm(name=v.short, given=v.subject) for v in journal.versions}
+        for boot in sorted(journal.boots, key=lambda boot: boot.round):
+            wanted = bool(journal.versions) or (boot.round == PILOT) == pilots
+            if wanted and boot.folder and boot.arm in arms:
+                arms[boot.arm].trials.append(self.trial(boot))
+        return list(arms.values())
+
+    def judge(self, followed: Sequence[str] = ()) -> Combined:
+        journal, arms = self.journal, self.arms()
+        if journal.versions:
+            return culprit.judge(replace(journal, target=tuple(followed) or journal.target), arms)
+        for arm, pilots in zip(arms, self.arms(pilots=True), strict=True):
+            arm.trials[:0] = [trial for trial in pilots.trials if trial.verdict == UNREADY]
+        finished = journal.looks and journal.judged == len(journal.boots)
+        result = contrast(arms, followed or journal.target, journal.looks - bool(finished))
+        if not finished and all(arm.counted for arm in arms):
+            # To stop at a lucky moment and take the verdict would spend error that is not counted.
+            result.details.insert(0, f"So far: {result.sentence}")
+            result.verdict, result.arms_differ, result.boots_needed = "inconclusive", False, None
+            result.sentence = (
+                f"Inconclusive: it was interrupted after {sum(a.boots for a in result.arms)} of "
+                f"{counted(journal.planned * len(arms), 'boot')}. The same command with this --out "
+                "resumes it."
+            )
+        return result
+
+    def conclude(self, followed: Sequence[str] = ()) -> Combined:
+        result = self.judge(followed)
+        _add_correlations(result, self.arms(), self.folder, by_flags=not self.journal.versions)
+        return result
+
+
+def load_together(folders: Sequence[Path]) -> list[Trial]:
+    loaded = (load(folder.resolve(), judge_again=True) for folder in folders)
+    return [trial_of(record, summary) for record, summary in loaded]
+
+
+def judge_together(trials: Sequence[Trial], out: Path, followed: Sequence[str]) -> Combined:
+    """`out` is where the report will lie, from which the runs are linked."""
+    trials = [replace(t, folder=os.path.relpath(t.folder, out.resolve())) for t in trials]
+    arms = grouping.into_arms(trials)
+    result = contrast(arms, followed, extends=False)
+    if len(arms) > 1:
+        result.cautions.append(
+            "These runs were not interleaved by `repro ab`, so whatever else changed between the "
+            "groups is mixed in."
+        )
+    _add_correlations(result, arms, out.resolve(), by_flags=True)
+    return result
+
+
+def _add_correlations(result: Combined, arms: Sequence[Arm], base: Path, by_flags: bool) -> None:
+    targets = [result.target] if result.target else []
+    targets += [(fault.signature,) for fault in result.faults if not fault.target]
+    for target in targets[:3]:
+        # Where the fault never shows, a clean request is no evidence about its trigger.
+        prone = [arm for arm in arms if any(trial.showing(target) for trial in arm.counted)]
+        runs = [
+            (Record(Path(os.path.normpath(base / trial.folder))), trial.strikes(target))
+            for arm in prone
+            for trial in arm.counted
+        ]
+        boots = (
+            [(t.settings, t.life(target)) for arm in arms for t in arm.counted] if by_flags else []
+        )
+        if runs:
+            result.correlations.append(correlate(runs, target, boots))

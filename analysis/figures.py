@@ -1,0 +1,185 @@
+"""A run's speed and quality, in figures that can be held against another run's."""
+
+from array import array
+from collections import defaultdict, deque
+from dataclasses import dataclass, field
+from itertools import pairwise
+from statistics import fmean
+
+import numpy as np
+from msgspec import Struct
+
+from analysis.accuracy import is_right
+from analysis.checks.answers import Empty, WrongAnswer
+from analysis.checks.base import Result
+from analysis.comparison import compare
+from analysis.exchanges import Exchange
+from analysis.record import Item, RunInfo
+from monitors.types import Event, Sample
+from workloads.types import CANARY, STALL, Outcome
+
+ALONE, TRAFFIC = "alone", "traffic"  # The other scopes are levels of concurrency, such as "32".
+LONG_PROMPT = 1024  # Uncached tokens, in ordinary traffic.
+KEPT = 100_000  # Readings of one figure.
+
+
+class Figure(Struct, frozen=True):
+    metric: str
+    scope: str
+    value: float
+    count: int  # What it was taken over: requests, gaps, drafts or comparisons.
+
+
+@dataclass
+class _Scope:
+    tokens: int = 0
+    busy: float = 0  # Seconds with a request in flight.
+    spans: list[tuple[float, float]] = field(default_factory=list)  # Not yet joined into `busy`.
+    requests: int = 0
+    readings: defaultdict[str, "array[float]"] = field(
+        default_factory=lambda: defaultdict(lambda: array("d"))
+    )
+    drafts: float = 0
+    accepted: float = 0
+    broken: bool = False
+
+    def add(self, metric: str, *values: float) -> None:
+        if len(self.readings[metric]) < KEPT:
+            self.readings[metric].extend(values)
+
+    def occupy(self, began: float, ended: float) -> None:
+        """Requests come in the order of their ends."""
+        while self.spans and self.spans[-1][1] >= began:
+            earlier = self.spans.pop()
+            self.busy -= earlier[1] - earlier[0]
+            began = min(began, earlier[0])
+        self.spans.append((began, ended))
+        self.busy += ended - began
+        del self.spans[:-4096]
+
+
+class Meter:
+    """A fold over the record."""
+
+    def __init__(self, info: RunInfo) -> None:
+        self._info = info
+        self._empty, self._recall = Empty(info), WrongAnswer(info)
+        self._scopes: defaultdict[str, _Scope] = defaultdict(_Scope)
+        self._admissions: deque[tuple[float, float]] = deque(maxlen=64)  # Of long prompts.
+        self._early: deque[Exchange] = deque(maxlen=256)  # Which may have ended within one.
+        self._latest: str | None = None  # The scope of the last reply.
+        self._counters: dict[str, float] = {}
+
+    def feed(self, item: Item, exchange: Exchange | None) -> None:
+        if isinstance(item, Sample):
+            self._count_drafts(item)
+        elif isinstance(item, Event) and item.kind == "profile":
+            self._empty.profile.reasons_first = bool(item.data.get("reasons_first"))
+        if exchange:
+            self._latest = name = _scope_of(exchange)
+            if name:
+                self._measure(exchange, self._scopes[name], name)
+                self._time_gaps(exchange, name)
+
+    def _measure(self, exchange: Exchange, scope: _Scope, name: str) -> None:
+        request, reply = exchange.request, exchange.reply
+        scope.broken |= name.isdecimal() and reply.outcome in (Outcome.BROKEN, Outcome.CANCELLED)
+        if request.tag == STALL:
+            return
+        if name != ALONE:
+            scope.tokens += reply.generated
+            scope.occupy(exchange.began, exchange.ended)
+        if not exchange.is_subject:
+            return
+        scope.requests += 1
+        if reply.chunk_ms and request.stream:
+            scope.add("ttft", max(1, reply.chunk_ms[0]))
+        if name == ALONE and not request.expect and reply.generated:
+            scope.add("throughput", reply.generated / max(1e-3, exchange.ended - exchange.began))
+        if name != ALONE and self._empty.applies(exchange):
+            scope.add("empty", bool(self._empty.symptom(exchange)))
+        if name == TRAFFIC and self._recall.applies(exchange):
+            scope.add("recall", not self._recall.symptom(exchange))
+        if request.expect and not request.code_word:
+            scope.add("accuracy", is_right(reply, request.expect))
+        if name.isdecimal() and exchange.hit and exchange.first:
+            scope.add("kl", *(at.kl for at in compare(reply, exchange.first.reply).positions))
+
+    def _time_gaps(self, exchange: Exchange, name: str) -> None:
+        """The gaps between one reply's chunks that overlap another's wait for its first."""
+        reply = exchange.reply
+        if not reply.chunk_ms or not exchange.request.stream or exchange.alone:
+            return
+        fresh = (reply.prompt_tokens or 0) - (reply.cached_tokens or 0)
+        measured = exchange.request.tag == STALL and bool(exchange.request.expect)
+        self._add_gaps(exchange, name, list(self._admissions))
+        if measured or (name == TRAFFIC and fresh >= LONG_PROMPT):
+            admission = exchange.began, exchange.began + reply.chunk_ms[0] / 1000
+            self._admissions.append(admission)
+            for other in self._early:
+                self._add_gaps(other, name, [admission])
+        self._early.append(exchange)
+
+    def _add_gaps(self, exchange: Exchange, name: str, waits: list[tuple[float, float]]) -> None:
+        waits = [wait for wait in waits if wait[0] < exchange.ended and wait[1] > exchange.began]
+        times = [exchange.began + ms / 1000 for ms in exchange.reply.chunk_ms] if waits else []
+        for earlier, later in pairwise(times):
+            if later > earlier and any(start < later and earlier < end for start, end in waits):
+                self._scopes[name].add("stall", 1000 * (later - earlier))
+
+    def _count_drafts(self, sample: Sample) -> None:
+        values, scope = sample.values, self._scopes[self._latest or ""]
+        if sample.source == "metrics" and "accepted" in values:
+            before, self._counters = self._counters or values, values
+            gain = {name: values[name] - before.get(name, values[name]) for name in values}
+            width = self._info.flags.get("speculative_tokens")
+            drafts = gain.get("drafts", gain.get("drafted", 0) / width if width else 0)
+            if drafts > 0 and gain["accepted"] >= 0:
+                scope.drafts += drafts
+                scope.accepted += gain["accepted"]
+        elif not self._counters and sample.source in ("metrics", "acceptance"):
+            length = values.get("mean_length") or values.get("accept_length") or 0
+            if length >= 1:
+                scope.add("acceptance", length)
+
+    def figures(self, checks: list[Result]) -> list[Figure]:
+        found = [
+            figure
+            for name, scope in self._scopes.items()
+            if name and not scope.broken
+            for figure in _figures(name, scope)
+        ]
+        hits = [c.figures for c in checks if c.name.startswith(_HITS) and "kl" in c.figures]
+        if count := sum(figures["comparisons"] for figures in hits):
+            kl = sum(figures["kl"] * figures["comparisons"] for figures in hits) / count
+            found.append(Figure("kl", TRAFFIC, kl, int(count)))
+        return found
+
+
+_HITS = ("divergence/cache", "divergence/generated")
+
+
+def _scope_of(exchange: Exchange) -> str | None:
+    request = exchange.request
+    if exchange.control or exchange.workload == "preflight":
+        return None
+    if request.level:
+        return str(request.level)
+    if request.tag == CANARY:
+        return ALONE
+    return None if exchange.workload in ("canary", "measure") else TRAFFIC
+
+
+def _figures(name: str, scope: _Scope) -> list[Figure]:
+    found = []
+    if scope.busy and scope.tokens:
+        found.append(Figure("throughput", name, scope.tokens / scope.busy, scope.requests))
+    if scope.drafts and name != ALONE:
+        length = 1 + scope.accepted / scope.drafts
+        found.append(Figure("acceptance", name, length, int(scope.drafts)))
+    for metric, values in scope.readings.items():
+        if values and (metric, name) != ("acceptance", ALONE):
+            percentile = {"throughput": 50, "ttft": 50, "stall": 95}.get(metric)
+            value = float(np.percentile(values, percentile)) if percentile else fmean(values)
+            found.append(Figure(metric, name, value, len(values)))
+    return found

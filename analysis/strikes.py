@@ -1,0 +1,34 @@
+"""Each time that a fault struck, for the correlation."""
+
+from msgspec import Struct
+
+from analysis.aftermath import Scope
+from analysis.incidents import FATAL, Incident
+
+MOST_STRIKES = 1000  # That are kept of one fault.
+# These are seen on a canary, some unknown time after they began.
+GRADUAL = ("slowdown", "resource_leak", "cache_miss")
+INTO_A_HANG = 0.05  # Its silence may begin with the very request that hangs.
+
+
+class Strike(Struct, frozen=True, omit_defaults=True):
+    t: float
+    not_before: float | None = None  # If all that is known is that it fell between the two.
+    request: int | None = None  # None if it struck the whole server.
+    lasting: bool = False  # Everyone is harmed from then on.
+
+
+def strikes_of(incident: Incident) -> list[Strike]:
+    cause, kind = incident.cause, incident.kind
+    if kind in FATAL:
+        # What only led up to it, as a wrong token may, is not where the server died.
+        onset = min(f.onset for f in incident.findings if f.kind in (*FATAL, "error", "protocol"))
+        return [Strike(onset + INTO_A_HANG * (kind == "hang"))]
+    if cause.not_before and cause.happened:
+        return [Strike(cause.happened, cause.not_before)]
+    lasting = cause.aftermath.scope is Scope.EVERYONE
+    return [
+        Strike(finding.happened or finding.t, request=finding.request, lasting=lasting)
+        for finding in incident.findings
+        if finding.kind == kind and finding.request is not None and kind not in GRADUAL
+    ]

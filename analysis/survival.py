@@ -1,0 +1,115 @@
+"""Statistics of the tokens that a boot lives before its fault. The boot is the unit."""
+
+import math
+from collections.abc import Sequence
+from functools import lru_cache
+from itertools import combinations
+from statistics import NormalDist
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float64]
+EXACT_UP_TO = 200_000  # Ways to deal the boots to the arms; beyond it, they are sampled.
+SAMPLES = 40_000
+POWER_Z = 0.84  # For a chance of 80%.
+MOST_BOOTS = 200
+
+
+class Life(NamedTuple):
+    tokens: int
+    faulted: bool  # Otherwise it was still sound after that many.
+
+
+Arms = Sequence[Sequence[Life]]
+
+
+def scores(lives: Sequence[Life]) -> Floats:
+    """Each boot's faults, less those expected of it. Over an arm, the sum is the log-rank's."""
+    tokens = np.array([life.tokens for life in lives])
+    faulted = np.array([life.faulted for life in lives], dtype=bool)
+    deaths = tokens[faulted]
+    at_risk = (tokens[None, :] >= deaths[:, None]).sum(axis=1)
+    return np.asarray(faulted - ((deaths[None, :] <= tokens[:, None]) / at_risk).sum(axis=1))
+
+
+def _ways(sizes: Sequence[int]) -> int:
+    return math.factorial(sum(sizes)) // math.prod(map(math.factorial, sizes))
+
+
+def _every_deal(boots: tuple[int, ...], sizes: tuple[int, ...]) -> list[tuple[int, ...]]:
+    if len(sizes) == 1:
+        return [boots]
+    return [
+        first + rest
+        for first in combinations(boots, sizes[0])
+        for rest in _every_deal(tuple(b for b in boots if b not in first), sizes[1:])
+    ]
+
+
+@lru_cache(maxsize=16)
+def deals(sizes: tuple[int, ...]) -> NDArray[np.int16]:
+    """Orders of the boots, to be cut into arms of these sizes. The first is the true one."""
+    boots = tuple(range(sum(sizes)))
+    if _ways(sizes) <= EXACT_UP_TO:
+        return np.array(_every_deal(boots, sizes), dtype=np.int16)
+    orders = np.tile(np.array(boots, dtype=np.int16), (SAMPLES, 1))
+    orders[1:] = np.random.default_rng(0).permuted(orders[1:], axis=1)
+    return orders
+
+
+def as_extreme(statistics: Floats) -> float:
+    """The share of deals whose statistic is at least the true one's."""
+    return float(np.mean(statistics >= statistics[0] - 1e-9))
+
+
+def log_rank(arms: Arms) -> float:
+    """The two-sided permutation p-value that all arms fail alike."""
+    sizes = tuple(len(arm) for arm in arms if arm)
+    if len(sizes) < 2:
+        return 1.0
+    dealt = scores([life for arm in arms for life in arm])[deals(sizes)]
+    sums = np.add.reduceat(dealt, np.cumsum((0, *sizes[:-1])), axis=1)
+    return as_extreme((sums**2 / sizes).sum(axis=1))
+
+
+def curve(lives: Sequence[Life]) -> list[tuple[int, float]]:
+    """Kaplan-Meier: the share of boots still sound after each fault."""
+    share, steps = 1.0, []
+    for tokens in sorted({life.tokens for life in lives if life.faulted}):
+        share *= 1 - lives.count(Life(tokens, True)) / sum(life.tokens >= tokens for life in lives)
+        steps.append((tokens, share))
+    return steps
+
+
+def median(lives: Sequence[Life]) -> int | None:
+    return next((tokens for tokens, share in curve(lives) if share <= 0.5 + 1e-9), None)
+
+
+def tokens_a_fault(lives: Sequence[Life]) -> float:
+    faults = sum(life.faulted for life in lives)
+    return sum(life.tokens for life in lives) / faults if faults else math.inf
+
+
+def boots_needed(first: Sequence[Life], second: Sequence[Life], alpha: float) -> int | None:
+    """Boots an arm that would show the difference, if further ones go like those so far."""
+    if not first or not second:
+        return None
+    normal, arms = NormalDist(), (first, second)
+    z = normal.inv_cdf(1 - alpha / 2)
+    if all(len({life.faulted for life in arm}) == 1 for arm in arms):  # Then chance has no say.
+        for boots in range(min(map(len, arms)) + 1, 9):
+            if log_rank([_repeated(arm, max(boots, len(arm))) for arm in arms]) <= alpha:
+                return boots
+    each = math.lcm(*map(len, arms))
+    pooled = scores([life for arm in arms for life in _repeated(arm, min(each, MOST_BOOTS))])
+    effect = abs(pooled[: len(pooled) // 2].mean())
+    if effect < 1e-9:
+        return None
+    needed = math.ceil((z + POWER_Z) ** 2 * pooled.var() / (2 * effect**2))
+    return max(needed, min(map(len, arms)) + 1) if needed <= MOST_BOOTS else None
+
+
+def _repeated(lives: Sequence[Life], count: int) -> list[Life]:
+    return [lives[at % len(lives)] for at in range(count)]

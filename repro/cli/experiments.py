@@ -1,0 +1,189 @@
+"""`repro ab` and `repro bisect`: each writes an experiment's folder and ends with its verdict."""
+
+import contextlib
+import shlex
+import signal
+import time
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from repro.cli.options import AB, BISECT, GroupedCommand, for_many_boots
+from repro.cli.verdicts import FailureError, conclude_combined, failing_clearly, one_line
+
+if TYPE_CHECKING:
+    from repro.experiments.session import Means, Session
+    from repro.harness.options import Options
+
+BOOTS, BISECT_BOOTS = 5, 100
+SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+
+@click.command(cls=GroupedCommand, params=for_many_boots(AB))
+@click.argument("flags", nargs=-1, metavar="[-- SERVER FLAGS]")
+def ab(
+    flag: str | None,
+    a: str | None,
+    b: str | None,
+    arm: tuple[str, ...],
+    boots: int | None,
+    max_boots: int | None,
+    **given: Any,
+) -> None:
+    """Say whether a fault, a figure or a reply depends on what sets two or more arms apart.
+
+    Each trial is a fresh boot. Exits 1 if there is a fault or the arms differ.
+    """
+    from repro.experiments import arms, switches
+    from repro.experiments.ab import Runner, scout
+
+    if flag and (arm or a is not None or b is not None):
+        raise click.UsageError("--flag spells both arms itself, so drop --a, --b and --arm.")
+    if max_boots and max_boots < (boots or BOOTS):
+        raise click.UsageError(f"--max-boots is less than the {boots or BOOTS} of --boots.")
+    levels = given.pop("concurrency") or ()
+    given |= {"levels": levels} if len(levels) > 1 else {"concurrency": next(iter(levels), None)}
+    options, means = _split(given)
+    with failing_clearly():
+        if options.levels and (options.trace or {*options.workload} - {"measure"}):
+            raise click.UsageError(
+                "Several --concurrency levels are for --prompts or the built-in measurement. Give "
+                "one level with --workload or --trace."
+            )
+        if flag:
+            options.validate()
+            server = switches.server_of(options)
+            setups = arms.on_and_off(options, flag, server) if server else []
+        else:
+            setups = arms.typed(options, a, b, arm)
+
+    def work(session: "Session") -> None:
+        found = setups or arms.on_and_off(options, str(flag), scout(session, options))
+        Runner(session, found).run(boots or session.journal.planned or BOOTS, max_boots or 0)
+
+    own = {"flag": flag} if flag else {"arms": [f"{s.arm.name}='{s.arm.given}'" for s in setups]}
+    attached = all(setup.options.attached for setup in setups) and options.attached
+    _conduct("ab", options, attached, own, means, work)
+
+
+@click.command(cls=GroupedCommand, params=for_many_boots(BISECT))
+@click.argument("flags", nargs=-1, metavar="[-- SERVER FLAGS]")
+def bisect(
+    good: str | None,
+    bad: str | None,
+    repo: str | None,
+    versions: tuple[str, ...] | None,
+    build: str | None,
+    max_boots: int | None,
+    **given: Any,
+) -> None:
+    """Find the first bad commit or version, for a fault that may show on only some boots.
+
+    Over commits, --build and --launch run in a checkout of our own. Exits 1 when it is found.
+    """
+    from analysis.experiment.journal import Version
+    from repro.experiments import git
+    from repro.experiments.bisect import Bisection
+    from repro.experiments.builds import PLACEHOLDER, Build
+    from repro.harness.run import redactor
+
+    options, means = _split(given)
+    if (versions is None) == (good is None) or (versions and (bad or repo)):
+        raise click.UsageError("Give either --good REVISION, with --bad and --repo, or --versions.")
+    with failing_clearly():
+        options.validate()
+        if good is not None:
+            if not options.launch:
+                raise click.UsageError("Give --launch, which starts the server from the checkout.")
+            folder = Path(repo or ".")
+            recipe = Build("", build, str(git.repository(folder)))
+            found = git.commits(folder, good, bad or "HEAD")
+        else:
+            if len(versions or ()) < 2:
+                raise click.UsageError("--versions needs a good version and a bad one at least.")
+            if PLACEHOLDER not in str([build, options.launch, *options.env, *options.flags]):
+                raise click.UsageError(f"Put {PLACEHOLDER} in --launch, --build or --env.")
+            recipe, found = Build("", build), [Version(name) for name in versions or ()]
+    names = [version.name for version in found]
+    own = {
+        "build": build and redactor(options)(build),
+        "versions": names if versions else [names[0], names[-1]],
+    }
+
+    def work(session: "Session") -> None:
+        most = max_boots or len(session.journal.boots) + BISECT_BOOTS
+        Bisection(session, options, found, recipe).run(most)
+
+    _conduct("bisect", options, options.attached, own, means, work)
+
+
+def _split(given: dict[str, Any]) -> "tuple[Options, Means]":
+    from repro.experiments.session import Means
+    from repro.harness.options import Options
+
+    means = Means(*(given.pop(name) for name in ("max_time", "ray", "gpus_per_boot")))
+    return Options(**{name: value for name, value in given.items() if value is not None}), means
+
+
+def interrupt_on_signals() -> None:
+    """The first signal raises KeyboardInterrupt. Later ones must not cut the tidying short."""
+
+    def interrupt(*_: object) -> None:
+        for number in SIGNALS:
+            signal.signal(number, signal.SIG_IGN)
+        raise KeyboardInterrupt
+
+    for number in SIGNALS:
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
+            signal.signal(number, interrupt)
+
+
+def _conduct(
+    command: str,
+    options: "Options",
+    attached: bool,
+    own: dict[str, Any],
+    means: "Means",
+    work: "Callable[[Session], None]",
+) -> None:
+    from analysis.record import RecordError
+    from analysis.report import publish
+    from repro.experiments.session import opened, running
+    from repro.harness.options import SetupError
+
+    if attached:
+        raise click.UsageError(
+            f"{command} needs a fresh boot for each trial, but a server given by --url alone is "
+            "never restarted. Give its command too: --launch 'CMD {port}'."
+        )
+    began = time.monotonic()
+
+    def say(text: str) -> None:
+        with contextlib.suppress(OSError):  # A closed pipe must not end the experiment.
+            click.echo(f"[{time.monotonic() - began:6.1f}s] {one_line(text)}")
+
+    with failing_clearly(), opened(command, options, own) as experiment:
+        try:
+            with running(experiment, options, means, say) as session:
+                interrupt_on_signals()  # After Ray's start, which sets handlers of its own.
+                work(session)
+        except KeyboardInterrupt:
+            say("Interrupted.")
+        except (SetupError, RecordError):
+            raise
+        except Exception as error:
+            traceback.print_exc()  # Python would exit 1, which here means a fault.
+            raise FailureError(
+                f"repro itself failed. The same command resumes {experiment.folder}."
+            ) from error
+        result = experiment.conclude()
+        publish(experiment.folder, result, experiment.journal)
+    again, advice = f"--out {shlex.quote(str(experiment.folder))}", ""
+    if result.boots_needed:
+        advice = f"To extend it, repeat the command with {again} --max-boots {result.boots_needed}."
+    elif "--out" in result.sentence:
+        advice = f"That is: {again}"
+    conclude_combined(experiment.folder, result, advice)

@@ -1,0 +1,110 @@
+"""From what the user typed to each arm's options."""
+
+import re
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from analysis.experiment.trial import Arm
+from repro.experiments import switches
+from repro.harness.options import Options, SetupError
+from repro.harness.run import redactor
+
+WORD = r"""(?:'[^']*'|"(?:\\.|[^"\\])*"|\\.|[^\s'";&|<>\\])+"""  # As a shell reads one.
+_VARIABLE = re.compile(rf"\s*([A-Za-z_]\w*=(?:{WORD})?)(?=\s|$)", re.A)
+_NAME = re.compile(r"\w[\w.+-]{0,39}", re.A)
+
+
+@dataclass(frozen=True)
+class Setup:
+    arm: Arm
+    options: Options
+
+
+def typed(base: Options, a: str | None, b: str | None, named: Sequence[str]) -> list[Setup]:
+    given = [(name, text) for name, text in (("a", a), ("b", b)) if text is not None]
+    if len(given) == 1 and not named:
+        given = [("a", a or ""), ("b", b or "")]
+    for entry in named:
+        name, equals, text = entry.partition("=")
+        if not (equals and _NAME.fullmatch(name)):
+            raise SetupError(
+                "Write --arm as NAME='FLAGS', with a short name of letters, digits and -."
+            )
+        given.append((name, text))
+    names = [name.lower() for name, _ in given]
+    if len(names) < 2:
+        raise SetupError(
+            "An experiment needs two arms or more: --flag NAME, --a and --b, or --arm."
+        )
+    if len(set(names)) < len(names):
+        raise SetupError("Two arms have the same name.")
+    return [_setup(name, text, base) for name, text in given]
+
+
+def _setup(name: str, text: str, base: Options) -> Setup:
+    """Variables, and then either flags or a whole command."""
+    rest, variables = text, []
+    try:
+        while match := _VARIABLE.match(rest):
+            variables += shlex.split(match[1])
+            rest = rest[match.end() :]
+        is_command = (rest := rest.strip())[:1] not in ("", "-")
+        flags = [] if is_command else shlex.split(rest)
+    except ValueError as error:
+        raise SetupError(f"The arm {name} cannot be read: {error}.") from error
+    if is_command:  # Its variables stay in it, where the shell may expand them.
+        options = replace(base, launch=text.strip())
+    else:
+        options = replace(base, flags=(*base.flags, *flags), env=(*base.env, *variables))
+    try:
+        options.validate()
+    except SetupError as error:
+        hint = " It does not begin with a flag, so it is taken for a command." * is_command
+        raise SetupError(f"The arm {name}: {error}{hint}") from error
+    words = [*variables, *(flag for flag in flags if flag.startswith("-"))]
+    meanings = list(map(switches.meaning, words))
+    arm = Arm(
+        name=name,
+        given=redactor(options)(text.strip()),
+        asks=dict(filter(None, meanings)),
+        understood=all(meanings) and not is_command,
+    )
+    return Setup(arm, options)
+
+
+def on_and_off(base: Options, feature: str, server: str) -> list[Setup]:
+    """What the base command says of the feature is taken out of the arm that it is wrong for."""
+    switch = switches.switch(server, feature)
+    for word in (*switch.on.split(), *switch.off.split()):
+        base = _without(base, re.escape(word), valued=False)
+    bare = _without(base, switch.own, valued=True) if switch.own else base
+    if switch.example and bare == base:
+        raise SetupError(
+            f"--flag {feature} takes the draft flags out of one arm, so give them in --launch or "
+            f"after `--`, such as {switch.example}"
+        )
+    if base.launch and "{flags}" not in base.launch and re.search(r"\bcompose\b", base.launch):
+        raise SetupError(
+            "Flags cannot be appended to a compose command. Put {flags} where the server gets "
+            "them, as in 'FLAGS=\"{flags}\" docker compose up', or give the arms as variables."
+        )
+    setups = [_setup(feature, switch.on, base), _setup(f"no-{feature}", switch.off, bare)]
+    for setup, on in zip(setups, (True, False), strict=True):
+        setup.arm.asks, setup.arm.understood = {switches.SETTINGS[feature]: on}, True
+    if switch.example:
+        setups[1].arm.given = "without the draft flags"
+    return setups
+
+
+def _without(options: Options, pattern: str, valued: bool) -> Options:
+    value = rf"(?:(?:=|(?:\s|\\\n)+(?!-|\{{flags\}})){WORD})?" if valued else ""
+    flag = re.compile(rf"(?<!\S)(?:{pattern}){value}(?=[\s;&|'\"]|$)")
+    return replace(
+        options,
+        launch=options.launch and flag.sub("", options.launch),
+        flags=tuple(shlex.split(flag.sub("", shlex.join(options.flags)))),
+        env=tuple(pair for pair in options.env if not flag.fullmatch(pair)),
+    )

@@ -1,0 +1,83 @@
+"""A boot to be run, and how it is run on this machine."""
+
+import contextlib
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+from msgspec.structs import replace
+
+from repro.experiments.builds import Build, BuildError, prepared
+from repro.harness.options import Options, SetupError
+
+REFUSED, INTERRUPTED = 2, 4  # The worker's exit statuses.
+
+
+@dataclass(frozen=True)
+class Job:
+    name: str  # Of its folder.
+    options: Options
+    build: Build | None = None
+    team: int = 0  # On a cluster, the jobs of one team go to one node.
+
+
+@dataclass(frozen=True)
+class Done:
+    job: Job
+    folder: Path | None  # None if it did not build.
+    seconds: float
+    build_seconds: float = 0
+    build_log: str = ""  # The end of it, if the build failed.
+    node: str = ""
+
+
+class LostError(Exception):
+    """The harness itself was stopped or killed, so the boot says nothing about the server."""
+
+
+def run_here(
+    job: Job, folder: Path, workshop: Path, environment: Mapping[str, str] | None = None
+) -> Done:
+    """`workshop` holds this machine's worktrees."""
+    began = time.monotonic()
+    try:
+        with prepared(job.options, job.build, workshop, environment) as options:
+            built = time.monotonic()
+            _soak(replace(options, out=str(folder)), environment)
+    except BuildError as error:
+        return Done(job, None, 0, time.monotonic() - began, str(error))
+    return Done(job, folder, time.monotonic() - built, built - began)
+
+
+def _soak(options: Options, environment: Mapping[str, str] | None) -> None:
+    command = [sys.executable, "-P", "-m", "repro.experiments.worker"]
+    with tempfile.TemporaryFile() as output:
+        process = subprocess.Popen(
+            command,
+            stdin=subprocess.PIPE,
+            stdout=output,
+            stderr=output,
+            env=environment,
+            start_new_session=True,
+        )
+        assert process.stdin
+        try:
+            with contextlib.suppress(BrokenPipeError):
+                process.stdin.write(msgspec.json.encode(options) + b"\n")
+                process.stdin.flush()
+            process.wait()
+        finally:
+            with contextlib.suppress(BrokenPipeError):
+                process.stdin.close()  # Which tells it to stop its server.
+            process.wait()
+        output.seek(0)
+        said = output.read().decode(errors="replace").strip()[-4000:]
+    if process.returncode == INTERRUPTED or process.returncode < 0:
+        raise LostError("its harness was stopped")
+    if process.returncode:
+        raise SetupError(said if process.returncode == REFUSED else f"A boot failed:\n{said}")

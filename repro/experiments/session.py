@@ -1,0 +1,192 @@
+"""An experiment in progress: its folder, its clock and its boots. The same command resumes it."""
+
+import contextlib
+import fcntl
+import os
+import random
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import datetime
+from hashlib import blake2b
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from analysis.experiment import journal as journals
+from analysis.experiment.journal import BOOTS, JOURNAL, Boot, Journal
+from analysis.experiment.trial import Trial
+from analysis.experiment.verdict import Experiment
+from analysis.record import RecordError
+from analysis.recorder import write_json
+from analysis.wording import lasting
+from repro import __version__
+from repro.experiments.jobs import Done, Job
+from repro.experiments.pool import Pool, Say, open_pool
+from repro.experiments.remote import read_inputs
+from repro.harness import selection
+from repro.harness.options import Options
+from repro.harness.run import new_folder, public, redactor
+
+PILOT_TOKENS = 20_000
+MARGIN = 4  # A boot's budget, in the pilot's tokens to the fault.
+LEAST_TOKENS = 4000
+# These may change between the parts of one experiment.
+FREE = ("out", "seed", "api_key", "header", "ready_timeout")
+
+
+@dataclass(frozen=True)
+class Means:
+    """What an experiment may use."""
+
+    max_time: float | None = None
+    ray: str | None = None
+    gpus_per_boot: int | None = None
+
+
+def budget_for(tokens_to_fault: int) -> int:
+    return max(LEAST_TOKENS, -(-MARGIN * tokens_to_fault // 100) * 100)
+
+
+def ends_by_itself(options: Options) -> bool:
+    """Whether its traffic is one pass of a fixed set, with no use for a budget."""
+    return all(workload.once for workload in selection.workloads(options))
+
+
+class Session:
+    def __init__(self, experiment: Experiment, pool: Pool, means: Means, say: Say) -> None:
+        self.experiment, self.journal = experiment, experiment.journal
+        self.pool, self.say = pool, say
+        self._deadline = time.monotonic() + (means.max_time or float("inf"))
+
+    @property
+    def seconds_left(self) -> float:
+        return self._deadline - time.monotonic()
+
+    @property
+    def boot_seconds(self) -> float:
+        """What a boot has taken so far. A pilot's counts only until there are others."""
+        boots = self.journal.boots
+        timed = [boot for boot in boots if boot.round >= 0] or boots
+        return fmean(boot.seconds + boot.build_seconds for boot in timed) if timed else 0
+
+    def has_time_for(self, boots: int) -> bool:
+        return self.seconds_left > boots * self.boot_seconds
+
+    def save(self) -> None:
+        write_json(self.experiment.folder / JOURNAL, self.journal)
+
+    def options_of(self, base: Options, number: int) -> Options:
+        """Of the round with this number. The pilot's is -1."""
+        return replace(base, seed=(self.journal.seed + number + 1) % 2**63, matched=True)
+
+    def piloting(self, base: Options, number: int, boots: int) -> Options:
+        """A third of the time that is left may go to the pilot's `boots`."""
+        seconds = min(base.duration or float("inf"), self.seconds_left / (3 * boots))
+        options = self.options_of(base, number)
+        bounded = None if seconds == float("inf") else max(1, round(seconds))
+        return replace(options, duration=bounded, stop_at=None if base.duration else PILOT_TOKENS)
+
+    def note(self, done: Done, arm: str, number: int, title: str | None) -> Trial | None:
+        """Puts a boot on record. None if it did not build."""
+        boot = Boot(
+            arm=arm,
+            round=number,
+            folder=done.folder.name if done.folder else None,
+            node=done.node,
+            seconds=round(done.seconds, 1),
+            build_seconds=round(done.build_seconds, 1),
+            build_log=redactor(done.job.options)(done.build_log),
+        )
+        self.journal.boots.append(boot)
+        self.save()
+        trial = self.experiment.trial(boot) if boot.folder else None
+        if title:
+            self.say(f"{title}: {trial.sentence if trial else 'It did not build, and is skipped.'}")
+        return trial
+
+    def run_one(self, job: Job, arm: str, number: int, title: str) -> Trial | None:
+        (done,) = self.pool.run([job])
+        return self.note(done, arm, number, title)
+
+    def estimate(self, boots: int, seconds: float) -> str:
+        return f"about {lasting(-(-boots // self.pool.width) * seconds)}"
+
+
+def _asked(options: Options, own: dict[str, Any]) -> dict[str, Any]:
+    asked = {name: value for name, value in public(options).items() if name not in FREE} | own
+    if inputs := read_inputs(options):
+        asked["input_files"] = blake2b(b"".join(inputs.values()), digest_size=8).hexdigest()
+    return {
+        k: v
+        for k, v in msgspec.json.decode(msgspec.json.encode(asked)).items()
+        if v not in (None, [])
+    }
+
+
+@contextlib.contextmanager
+def opened(command: str, options: Options, own: dict[str, Any]) -> Iterator[Experiment]:
+    """`own` are the command's own options, fit to be recorded."""
+    selection.workloads(options)  # So that a mistake in a file shows now, and not in each boot.
+    selection.checks(options)
+    fresh = Journal(
+        version=__version__,
+        command=command,
+        started_at=datetime.now().astimezone().isoformat(timespec="seconds"),
+        seed=random.randrange(1_000_000) if options.seed is None else options.seed,
+        options=_asked(options, own),
+    )
+    folder = Path(options.out) if options.out else new_folder(command)
+    with held(folder, JOURNAL, fresh):
+        journal = journals.read(folder)
+        changed = [
+            n
+            for n in journal.options | fresh.options
+            if journal.options.get(n) != fresh.options.get(n)
+        ]
+        changed += ["seed"] * (options.seed not in (None, journal.seed))
+        if journal.command != command or changed:
+            what = ", ".join(changed).replace("_", "-") if journal.command == command else "command"
+            raise RecordError(
+                f"{folder} holds an experiment that differs from this one in: {what}. Give the "
+                "same options to resume it, or another --out."
+            )
+        yield Experiment(folder, journal)
+
+
+@contextlib.contextmanager
+def held(folder: Path, name: str, fresh: object) -> Iterator[None]:
+    """The folder is ours alone, and has the file `name`, which is `fresh` if it was empty."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        handle = os.open(folder, os.O_RDONLY)
+    except OSError as error:
+        raise RecordError(f"Cannot use {folder}: {error.strerror}.") from error
+    try:
+        try:
+            fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError as error:
+            raise RecordError(f"Another repro is at work in {folder}.") from error
+        except OSError:
+            pass  # Some network file systems have no locks.
+        if not (folder / name).exists():
+            if any(folder.iterdir()):
+                raise RecordError(f"{folder} holds other things. Give --out a new or empty folder.")
+            write_json(folder / name, fresh)
+        yield
+    finally:
+        os.close(handle)
+
+
+@contextlib.contextmanager
+def running(experiment: Experiment, options: Options, means: Means, say: Say) -> Iterator[Session]:
+    journal, fixed_port = experiment.journal, options.url is not None
+    verb = f"Resuming after {len(journal.boots)} boots in" if journal.boots else "Recording to"
+    say(f"{verb} {experiment.folder}, seed {journal.seed}.")
+    with open_pool(
+        experiment.folder / BOOTS, say, means.ray, means.gpus_per_boot, fixed_port
+    ) as pool:
+        yield Session(experiment, pool, means, say)

@@ -1,0 +1,39 @@
+"""One boot in a process of its own. Its options come on standard input, to keep keys off `ps`."""
+
+import os
+import signal
+import sys
+import threading
+
+import msgspec
+
+from analysis.record import RecordError
+from analysis.report import build
+from repro.experiments.jobs import INTERRUPTED, REFUSED
+from repro.harness.options import Options, SetupError
+from repro.harness.run import Run
+from repro.harness.soak import soak
+
+
+def _end_with_parent() -> None:
+    """The parent holds the pipe open. However it dies, the server is stopped in good order."""
+    while os.read(0, 1):
+        pass
+    os.kill(os.getpid(), signal.SIGTERM)
+
+
+def main() -> int:
+    options = msgspec.json.decode(sys.stdin.buffer.readline(), type=Options)
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+    try:
+        run = Run("soak", options, lambda _: None)
+        run.carry_out(soak)
+        build(run.folder)
+    except (SetupError, RecordError) as error:
+        print(error, file=sys.stderr)
+        return REFUSED
+    return INTERRUPTED if run.interruptions else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
