@@ -49,8 +49,8 @@ def list_faults(
         count = len(incident.findings) if each else 1
         if signature in firsts and record.info.command != "watch":
             firsts[signature].count += count
-            firsts[signature].strikes += strikes_of(incident)
-            del firsts[signature].strikes[MOST_STRIKES:]
+            strikes = dict.fromkeys([*firsts[signature].strikes, *strikes_of(incident)])
+            firsts[signature].strikes = list(strikes)[:MOST_STRIKES]
             continue
         firsts[signature] = fault = _fault(incident, own, record, count)
         (ignored if set_aside else faults).append(fault)

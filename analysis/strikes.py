@@ -16,6 +16,7 @@ class Strike(Struct, frozen=True, omit_defaults=True):
     not_before: float | None = None  # If all that is known is that it fell between the two.
     request: int | None = None  # None if it struck the whole server.
     lasting: bool = False  # Everyone is harmed from then on.
+    passing: bool = False  # Sent again alone, such a request is sound.
 
 
 def strikes_of(incident: Incident) -> list[Strike]:
@@ -27,8 +28,13 @@ def strikes_of(incident: Incident) -> list[Strike]:
     if cause.not_before and cause.happened:
         return [Strike(cause.happened, cause.not_before)]
     lasting = cause.aftermath.scope is Scope.EVERYONE
-    return [
-        Strike(finding.happened or finding.t, request=finding.request, lasting=lasting)
+    passing = cause.aftermath.tries > 0 == cause.aftermath.repeats
+    times = cause.alike | {
+        finding.request: finding.happened or finding.t
         for finding in incident.findings
         if finding.kind == kind and finding.request is not None and kind not in GRADUAL
+    }
+    return [
+        Strike(times[n], request=n, lasting=lasting, passing=passing)
+        for n in sorted(times, key=times.__getitem__)
     ]

@@ -3,11 +3,12 @@
 import math
 from collections.abc import Sequence
 from functools import lru_cache
-from itertools import combinations
+from itertools import combinations, groupby
 from statistics import NormalDist
 from typing import NamedTuple
 
 import numpy as np
+import scipy
 from numpy.typing import NDArray
 
 Floats = NDArray[np.float64]
@@ -71,7 +72,31 @@ def log_rank(arms: Arms) -> float:
         return 1.0
     dealt = scores([life for arm in arms for life in arm])[deals(sizes)]
     sums = np.add.reduceat(dealt, np.cumsum((0, *sizes[:-1])), axis=1)
-    return as_extreme((sums**2 / sizes).sum(axis=1))
+    p = as_extreme((sums**2 / sizes).sum(axis=1))
+    last = max((life.tokens for arm in arms for life in arm if life.faulted), default=0)
+    if any(not life.faulted and life.tokens < last for arm in arms for life in arm):
+        # Dealing boots about assumes that all arms are cut short alike. A second bug may end one
+        # arm's boots early, and a lone fault among the rest would then look like a difference.
+        return max(p, by_risk_sets([arm for arm in arms if arm]))
+    return p
+
+
+def by_risk_sets(arms: Arms) -> float:
+    """The usual chi-square log-rank, and no less than the chance of just this order of faults."""
+    deaths = sorted(
+        (life.tokens, at) for at, arm in enumerate(arms) for life in arm if life.faulted
+    )
+    excess, spread, chance = np.zeros(len(arms)), np.zeros((len(arms), len(arms))), 1.0
+    for tokens, tied in groupby(deaths, key=lambda death: death[0]):
+        at_risk = np.array([sum(life.tokens >= tokens for life in arm) for arm in arms])
+        died = np.bincount([at for _, at in tied], minlength=len(arms))
+        boots, faults, shares = int(at_risk.sum()), int(died.sum()), at_risk / at_risk.sum()
+        excess += died - faults * shares
+        weight = faults * (boots - faults) / max(1, boots - 1)
+        spread += weight * (np.diag(shares) - np.outer(shares, shares))
+        chance *= math.prod(map(math.comb, at_risk, died)) / math.comb(boots, faults)
+    statistic = excess @ np.linalg.pinv(spread, 1e-9) @ excess
+    return max(chance, float(scipy.special.chdtrc(len(arms) - 1, max(0, statistic))))
 
 
 def curve(lives: Sequence[Life]) -> list[tuple[int, float]]:

@@ -23,8 +23,11 @@ LONGEST_MESSAGE = 4000
 _RAISED = re.compile(r"(?:\w+\.)*(\w*(?:Error|Exception|Interrupt|Exit|Timeout))(?::|$)")
 _FRAME = re.compile(r'\s+File "([^"]+)", line \d+, in (\S+)')
 _CONSEQUENCE = re.compile(r"EngineGenerateError|CancelledError|root cause|TimeoutError$|EOFError$")
-# Deaths that vLLM and Ollama log as mere warnings.
-_UNDERSTATED = re.compile(r"engine core exited unexpectedly|runner process no longer running")
+# Deaths that vLLM and Ollama log as mere warnings, and an abort of llama.cpp's that lands behind
+# the level of a line which its logging thread had begun.
+_UNDERSTATED = re.compile(
+    r"engine core exited unexpectedly|runner process no longer running|^/\S+\.(?:c|cpp|cu):\d+: "
+)
 _STARTING = re.compile(
     r"Initializing .{0,20}engine \(|non-default args|server_args=|msg=\"(?:server config|starting)"
     r"|^build(?:_info)?: |llama_model_loader: loaded meta"

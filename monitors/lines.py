@@ -23,6 +23,7 @@ _LOGGER = re.compile(
     r"(?P<python>DEBUG|INFO|WARNING|ERROR|CRITICAL) \d\d-\d\d [\d:.]+ \[?[\w./-]+:\d+\] ?"
     r"|\[\d{4}-\d\d-\d\d [\d:.,]+[^\]]*\] ?(?:(?P<sglang>DEBUG|INFO|WARNING|ERROR) \S+: )?"
     r"|(?:\d+\.\d\d\.\d{3}\.\d{3} )?(?P<ggml>[DIWE]) "
+    r"|\d+\.\d\d\.\d{3}\.\d{3} "  # Another thread's abort came before the rest of the line.
     r"|time=\S+ level=(?P<go>[A-Z]+) "
     r"|(?:- (?:[\w.]+ - )?|\[)?(?P<bare>DEBUG|INFO|WARNING|WARN|ERROR)\b(?:[:\]]| -)? *"
     r"|\[?(?P<glog>[IWE])\d{4} [\d:.]+ "

@@ -15,6 +15,7 @@ from workloads.types import CANARY, Request
 WEAK_MODEL = 4  # Errors of its own, after which only a sample of suspects gets a control.
 SAMPLE = 8
 CANARY_TRIES = 3
+KEPT = 1000  # Suspects of one signature, for the correlation.
 REWORDING_SECONDS = 2  # Of prefill.
 
 
@@ -63,6 +64,10 @@ class BadReply(Check):
             )
             return
         unnatural, weak = self.is_unnatural(exchange), ledger.own_errors(exchange) >= WEAK_MODEL
+        if (unnatural or not weak) and len(
+            alike := self._suspects[self.signature(exchange)]
+        ) < KEPT:
+            alike[exchange.id] = exchange.ended
         # A shorter run might only have stopped before the trouble.
         vouched = (
             first
@@ -76,13 +81,17 @@ class BadReply(Check):
                 f"{self.name}: canary", exchange, self._retry(exchange, first), Urgency.SUSPECT
             )
         elif not self._good or (first and self.shows(first)) or self.is_the_models_own(exchange):
-            ledger.excuse(exchange)
+            self._excuse(exchange)
         elif unnatural or not weak:
             self.docket.open(self.name, exchange, self._inquire(exchange), Urgency.SUSPECT)
         elif (self._judged - self._good) % SAMPLE:
-            ledger.excuse(exchange)
+            self._excuse(exchange)
         else:
             self.docket.open(self.name, exchange, self._inquire(exchange), Urgency.ROUTINE)
+
+    def _excuse(self, subject: Exchange) -> None:
+        self._ledger.excuse(subject)
+        self._suspects[self.signature(subject)].pop(subject.id, None)
 
     def _weight(self, subject: Exchange, control: Exchange) -> Weight:
         if self.is_unnatural(subject):
@@ -97,7 +106,7 @@ class BadReply(Check):
         for attempt in range(1, CANARY_TRIES + 1):
             if not self.shows((yield from ask(f"the same again, {attempt}", again(canary)))):
                 if self.is_the_models_own(canary):
-                    self._ledger.excuse(canary)
+                    self._excuse(canary)
                 else:
                     self._add(canary, first, self._weight(canary, first), "at boot")
                 return
@@ -122,11 +131,11 @@ class BadReply(Check):
             if not self.is_unnatural(subject) and weight.value:
                 second = yield from ask(f"{how}, again", request)
                 if not self._is_good(second):
-                    self._ledger.excuse(subject)
+                    self._excuse(subject)
                     return
             self._add(subject, control, weight, how)
         elif self.shows(control) and not (yield from self._explains(subject)):
-            self._ledger.excuse(subject)
+            self._excuse(subject)
 
     def _explains(self, subject: Exchange) -> Steps[bool]:
         """The symptom repeats. Whether there is a case against the server all the same."""

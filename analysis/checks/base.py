@@ -1,6 +1,7 @@
 """What a check is given and what it returns."""
 
 import re
+from collections import defaultdict
 from dataclasses import dataclass, field
 from enum import StrEnum
 
@@ -45,6 +46,8 @@ class Finding:
     happened: float | None = None
     not_before: float | None = None  # If all that is known is that it fell between the two.
     aftermath: Aftermath = field(default_factory=Aftermath)
+    # When each request ended that showed the same and was not cleared. Most never get a control.
+    alike: dict[int, float] = field(default_factory=dict)
 
     @property
     def onset(self) -> float:
@@ -73,6 +76,7 @@ class Check:
         self.findings: list[Finding] = []
         self.docket = Docket()
         self._followed: set[str] = set()
+        self._suspects: defaultdict[str, dict[int, float]] = defaultdict(dict)  # By signature.
         self.boot()
 
     def feed(self, item: Item) -> None:
@@ -108,6 +112,7 @@ class Check:
             request=subject.id,
             happened=subject.ended,
             aftermath=aftermath or Aftermath(),
+            alike=self._suspects[signature],
         )
         self.findings.append(finding)
         if shows and signature not in self._followed:

@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
+import scipy
 from numpy.typing import NDArray
-from scipy.ndimage import maximum_filter1d
 
 from analysis.correlation.spans import Columns, Rows, Spans
 from analysis.exchanges import Exchange
@@ -26,6 +26,9 @@ class Cases:
     exposure: dict[str, Columns]
     by_request: bool  # Otherwise a fault is the whole server's.
     workloads: dict[float, str] = field(default_factory=dict)
+    repeats: int = 0  # Boots left out, as they died on the very request that another did.
+    stayed: bool = False  # Later strikes were left out, as they followed from the first.
+    passing: bool = False
 
 
 def _judged(kind: str) -> Callable[[Exchange], bool]:
@@ -47,6 +50,7 @@ def gather(runs: Sequence[tuple[Record, list[Strike]]], kind: str) -> Cases | No
     by_request = all(strike.request is not None for _, strikes in runs for strike in strikes)
     windows = [s.t - s.not_before for _, strikes in runs for s in strikes if s.not_before]
     faults, exposure, workloads = [], dict[str, list[Columns]](), dict[float, str]()
+    places, repeats = set[tuple[float, ...]](), 0
     for record, strikes in runs:
         spans = Spans(record, _judged(kind))
         workloads |= spans.workloads
@@ -55,14 +59,27 @@ def gather(runs: Sequence[tuple[Record, list[Strike]]], kind: str) -> Cases | No
                 struck, exposed = _of_requests(spans, boot, own, len(strikes) >= MOST_STRIKES)
             else:
                 struck, exposed = _of_server(spans, boot, own[:1], bool(windows))
+                if place := _place(struck):
+                    # The same traffic to the same end: all its factors fit alike, however often.
+                    if place in places:
+                        repeats += 1
+                        continue
+                    places.add(place)
             faults += struck
             for name, columns in exposed.items():
                 exposure.setdefault(name, []).append(columns)
     if not any(len(columns["position"]) for columns in faults):
         return None
-    return Cases(
-        _joined(faults), {k: _joined(v) for k, v in exposure.items()}, by_request, workloads
-    )
+    joined = {name: _joined(parts) for name, parts in exposure.items()}
+    struck_in_all = _joined(faults)
+    stayed = by_request and len(struck_in_all["position"]) < sum(len(own) for _, own in runs)
+    passing = all(strike.passing for _, own in runs for strike in own)
+    return Cases(struck_in_all, joined, by_request, workloads, repeats, stayed, passing)
+
+
+def _place(struck: list[Columns]) -> tuple[float, ...]:
+    names = ("tokens", "position", "concurrency")
+    return tuple(float(columns[name][0]) for columns in struck for name in names)
 
 
 def _joined(parts: list[Columns]) -> Columns:
@@ -97,10 +114,11 @@ def _of_requests(
         kept[_swept_along(spans, kept, struck)] = False
     rows = np.flatnonzero(kept)
     columns = spans.of_requests(boot, rows) | {"struck": struck[rows].astype(float)}
+    lasted = (spans["ended"] - spans["began"])[rows]
     weights = {
         "tokens": np.maximum(1, spans["generated"][rows]),
         "requests": np.ones(len(rows)),
-        "seconds": np.maximum(1e-3, (spans["ended"] - spans["began"])[rows]),
+        "seconds": np.maximum(1e-3, lasted) / columns["concurrency"],  # The server's, shared out.
     }
     faults = {name: values[struck[rows]] for name, values in columns.items()}
     return [faults], {name: columns | {"weight": weight} for name, weight in weights.items()}
@@ -125,7 +143,7 @@ def _of_server(
     """With `decoding`, the fault shows only in generated tokens, some time within a window."""
     rows = np.flatnonzero(spans["boot"] == boot)
     # Just before it, as the first sign of a death may be the end of its streams.
-    end = strikes[0].t - 1e-3 * (not decoding) if strikes else spans["ended"][rows].max()
+    end = strikes[0].t - 1e-6 * (not decoding) if strikes else spans["ended"][rows].max()
     rows = rows[spans["began"][rows] <= end]
     if not len(rows):
         return [], {}
@@ -152,7 +170,9 @@ def _of_server(
     exposed, width = spans.at(boot, times, True), max(1, int((times >= opens).sum()))
     # The most within a window is held against the most within every window as wide.
     widened = {
-        n: maximum_filter1d(exposed[n], width, origin=(width - 1) // 2, mode="nearest")
+        n: scipy.ndimage.maximum_filter1d(
+            exposed[n], width, mode="nearest", origin=(width - 1) // 2
+        )
         for n in WINDOWED
     }
     widened["weight"] = np.full(MOMENTS, tokens / MOMENTS)

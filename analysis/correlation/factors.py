@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import scipy
 from numpy.typing import NDArray
-from scipy.special import betainc
 
 from analysis.correlation.cases import MOMENTS, Cases
 from analysis.correlation.spans import Columns
@@ -72,7 +72,7 @@ def weigh(condition: Condition, cases: Cases, given: Condition | None = None) ->
         if total := weights.sum():
             share = max(share, float(weights[condition.holds(columns)].sum() / total))
     share, beyond = min(1, share) or 1, inside - condition.spent
-    tail = float(betainc(beyond, faults - inside + 1, share)) if beyond > 0 else 1
+    tail = float(scipy.special.betainc(beyond, faults - inside + 1, share)) if beyond > 0 else 1
     return Weighed(condition, inside, faults, share, min(1, tail * condition.tries))
 
 

@@ -6,6 +6,7 @@ import numpy as np
 
 from analysis.correlation.cases import Cases
 from analysis.correlation.factors import LOOK_AHEAD, Condition, Weighed, boundaries
+from analysis.exposure import RULE_OF_THREE
 from analysis.wording import between, counted, joined
 
 IN_STEP = 0.9  # The correlation of two factors that moved together.
@@ -49,6 +50,24 @@ def highest_below(condition: Condition, cases: Cases, limit: float) -> float:
     return float(values[values < limit].max(initial=0))
 
 
+def _shown_sound(found: Weighed, cases: Cases) -> float:
+    """The highest value from which up to the faults' own there was enough traffic for some more."""
+    columns = cases.exposure["requests" if cases.by_request else "tokens"]
+    values, inside = found.condition.read(columns), found.condition.holds(columns)
+    order = np.argsort(-values[~inside])
+    expected = np.cumsum(columns["weight"][~inside][order]) * found.inside
+    enough = expected >= RULE_OF_THREE * columns["weight"][inside].sum()
+    return float(values[~inside][order][enough].max(initial=0))
+
+
+def untried_level(found: Weighed, cases: Cases) -> int | None:
+    """Halfway between the concurrency that was sound and that of the faults, if there is room."""
+    sound, faulty = _shown_sound(found, cases), found.condition.value
+    return (
+        round((sound + faulty) / 2) if found.inside == found.faults and faulty > sound + 2 else None
+    )
+
+
 def as_boundary(low: float, high: float, flags: dict[str, Any]) -> str:
     """Of an onset that lies between two positions."""
     marks = boundaries(flags, high)
@@ -69,10 +88,8 @@ def named(found: Weighed, cases: Cases, flags: dict[str, Any]) -> str:
             f"{found.faults - found.inside:,} of {len(requests['weight']) - there:,} elsewhere"
         )
     else:
-        effect = (
-            f"{found.inside} of {counted(found.faults, 'fault')} fell in that "
-            f"{100 * found.share:.2g}% of the exposure"
-        )
+        which = f"{found.inside} of {found.faults} faults" if found.faults > 1 else "it"
+        effect = f"{which} fell in that {100 * found.share:.2g}% of the exposure"
     claim = f"comes with {words(condition, cases)}"
     if condition.factor == "boundary":
         mark = int(condition.value + LOOK_AHEAD)
@@ -92,9 +109,8 @@ def named(found: Weighed, cases: Cases, flags: dict[str, Any]) -> str:
         else:
             claim = f"begins at context position {condition.value:,.0f}, {kind}"
     elif condition.factor == "concurrency" and found.inside == found.faults:
-        claim += (
-            f", and never with {highest_below(condition, cases, condition.value):,.0f} or fewer"
-        )
+        sound = _shown_sound(found, cases)
+        claim += f", and not with {sound:,.0f} or fewer" if sound else ""
     return f"{claim} ({effect}; {found.rate_ratio:,.0f} times the rate)"
 
 

@@ -55,10 +55,14 @@ def _name_setting(factor: Factor, fault: str) -> str:
     )
 
 
+def _telling(found: Weighed) -> tuple[float, float]:
+    return found.p, -found.rate_ratio
+
+
 def _weigh_all(cases: Cases, stated: dict[str, Any], share: float) -> list[tuple[Weighed, float]]:
     """Each factor's best condition with its corrected p-value, in the order of naming."""
     best = [
-        min((factors.weigh(each, cases) for each in candidates), key=lambda found: found.p)
+        min((factors.weigh(each, cases) for each in candidates), key=_telling)
         for candidates in factors.conditions(cases, stated)
         if candidates and factors.varies(candidates[0], cases)
     ]
@@ -98,7 +102,7 @@ def _by_traffic(
     rivals = [
         f.condition
         for f in standing[1:]
-        if winner and _is_rival(f, winner) and not survives(winner, f)
+        if winner and _is_rival(f, winner, cases) and not survives(winner, f)
     ]
     beside = [f for f in standing[1:] if winner and survives(winner, f) and survives(f, winner)]
     for found, p in weighed:
@@ -126,13 +130,19 @@ def _by_traffic(
         said.append(phrases.confounded(winner.condition, rivals, cases, result.next_run))
     elif factor in ("boundary", "position"):
         said.append(_against_tokens(result, cases, factor))
+    elif factor == "concurrency" and (middle := phrases.untried_level(winner, cases)):
+        result.next_run = f"repro soak --workload churn --concurrency {middle}"
+        said.append(f"`{result.next_run}` would narrow the threshold down.")
     if not any("position" in phrases.name(found.condition) for found in (winner, *beside)):
         said.append(phrases.no_fixed_position(cases))
     return said
 
 
-def _is_rival(other: Weighed, winner: Weighed) -> bool:
+def _is_rival(other: Weighed, winner: Weighed, cases: Cases) -> bool:
     """A workload only stands for its traffic, and one position has one distance to anything."""
+    if cases.passing and winner.condition.factor == "concurrency":
+        # The controls had the same prompt, later still. They lacked only company and the cache.
+        return other.condition.factor in ("cached share", "cancel")
     derived = other.condition.factor.startswith(("distance", "prompt length"))
     by_position = winner.condition.factor in ("boundary", "position")
     return other.condition.factor != "workload" and not (derived and by_position)
@@ -162,10 +172,15 @@ def _cannot_tell(
     result: Correlation, cases: Cases, stated: dict[str, Any], fault: str, follows: bool
 ) -> list[str]:
     result.next_run = MORE_RUNS
+    if result.faults == 1 and cases.repeats:
+        return [
+            f"All {1 + cases.repeats} boots met the {fault} at the same point of the same traffic: "
+            f"{phrases.lone(cases, stated)}. The data cannot tell which trait of that request "
+            "brings it on."
+        ]
     if result.faults == 1:
-        lead = (
-            f"One {fault} cannot tell what it depends on. It began {phrases.lone(cases, stated)}."
-        )
+        lone = f"The {fault} had one onset, which" if cases.stayed else f"One {fault}"
+        lead = f"{lone} cannot tell what it depends on. It began {phrases.lone(cases, stated)}."
     else:
         lead = (
             f"The data cannot tell what {'else ' * follows}the {fault} depends on: in "

@@ -20,7 +20,7 @@ AFTER_CANCEL_SECONDS = 1.0
 UNSERVED = (Outcome.REFUSED, Outcome.TOO_LONG, Outcome.BUSY, Outcome.UNREACHABLE)
 NAMES = (
     "id", "parent", "boot", "began", "first", "last", "ended", "prompt", "exact", "generated",
-    "cached", "reused", "company", "cancelled", "compaction", "workload", "judged",
+    "cached", "reused", "cancelled", "compaction", "workload", "judged",
 )  # fmt: skip
 
 
@@ -73,7 +73,6 @@ class Spans:
             if reply.cached_tokens is None
             else reply.cached_tokens / prompt * exchange.hit,
             "reused": 0 if request.cold else reused,
-            "company": exchange.company,
             "cancelled": reply.outcome is Outcome.CANCELLED,
             "compaction": "compaction" in (request.tag, parent and parent.request.tag),
             "workload": code,
@@ -102,10 +101,18 @@ class Spans:
             "tokens": self.tokens_by(boot, ended),
             "from": prompt,
             "position": prompt + self["generated"][rows],
-            "concurrency": self["company"][rows],
+            "concurrency": self._peaks(rows),
             "cached": cached,
             "cancel": self._cancelled_within(began - AFTER_CANCEL_SECONDS, ended - 1e-6),
         }
+
+    def _peaks(self, rows: Rows) -> Floats:
+        """The most requests in flight at any moment of each one's life."""
+        began, ended = self["began"], self["ended"]
+        at_starts = np.arange(1.0, len(began) + 1) - np.searchsorted(np.sort(ended), began, "right")
+        stops = np.maximum(rows + 1, np.searchsorted(began, ended[rows]))
+        bounds = np.column_stack([rows, stops]).ravel()
+        return np.maximum(1, np.maximum.reduceat(np.append(at_starts, 0), bounds)[::2])
 
     def at(self, boot: float, times: Floats, decoding: bool) -> Columns:
         """The factors of the whole server at these times, which are in order."""

@@ -64,7 +64,7 @@ def _by_fault(
     elif test.finding is Finding.UNDECIDED:
         result.boots_needed = test.boots_needed(later)
     result.sentence = sentences.on_fault(test, feature, result.boots_needed)
-    result.details[:0] = sentences.beside_fault(test, result)
+    result.details[:0] = sentences.beside_fault(test, result) + sentences.as_one_kind(test, arms)
     result.cautions += sentences.unreached(test, arms)
 
 

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import NormalDist, fmean, median, variance
 
+import scipy
 from msgspec import Struct
-from scipy.special import bdtr, stdtr
 
 from analysis.experiment.trial import Arm, Trial
 from analysis.figures import ALONE, TRAFFIC, Figure
@@ -86,7 +86,11 @@ def compare(arms: Sequence[Arm], alpha: float) -> list[Metric]:
         spreads = [Spread(a.name, [f.value for f in c]) for a, c in zip(arms, columns, strict=True)]
         metrics.append(Metric(name=key[0], scope=key[1], arms=[s for s in spreads if s.values]))
         for arm, column in zip(arms[1:], columns[1:], strict=True):
-            if columns[0] and column and (test := _test(key, arms[0], arm, columns[0], column)):
+            # The few boots that outlived a fault do not speak for their arm.
+            usual = 2 * len(columns[0]) >= len(arms[0].counted) and 2 * len(column) >= len(
+                arm.counted
+            )
+            if usual and (test := _test(key, arms[0], arm, columns[0], column)):
                 tests.append((test, arm.name, metrics[-1]))
     adjusted, z = 0.0, NormalDist().inv_cdf(1 - alpha / (2 * max(1, len(tests))))
     for rank, (test, name, metric) in enumerate(sorted(tests, key=lambda found: found[0].p)):
@@ -150,7 +154,7 @@ def _welch(a: list[float], b: list[float], floor: float, assumed: float, least: 
             degrees = sum(parts) ** 2 / (
                 parts[0] ** 2 / (len(a) - 1) + parts[1] ** 2 / (len(b) - 1)
             )
-        p = 2 * float(stdtr(degrees, -t))
+        p = 2 * float(scipy.special.stdtr(degrees, -t))
     return _Test(p, change, abs(change) >= least, sum(spreads) / change**2)
 
 
@@ -177,10 +181,8 @@ def _accuracy(first: list[Trial], second: list[Trial], scope: str) -> _Test | No
         for key in common
     ]
     up, down = sum(gain > 0 for gain in gains), sum(gain < 0 for gain in gains)
-    p, change = (
-        min(1, 2 * float(bdtr(min(up, down), up + down, 0.5))) if up + down else 1,
-        fmean(gains),
-    )
+    p = min(1, 2 * float(scipy.special.bdtr(min(up, down), up + down, 0.5))) if up + down else 1
+    change = fmean(gains)
     shares = [
         [fmean(boot[key] for key in common) for boot in boots if common <= boot.keys()]
         for boots in arms

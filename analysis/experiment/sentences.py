@@ -105,8 +105,10 @@ def _more(test: TargetTest, needed: int) -> str:
 def beside_fault(test: TargetTest, result: Combined) -> list[str]:
     fault, (worst, *_, best), lines = fault_name(test.target), test.lives, []
     if len(test.lives) > 2 and result.arms_differ:
-        for arm in list(test.lives)[1:]:
-            p = test.pairs[worst, arm]
+        first = next(arm.name for arm in result.arms if arm.faulted)
+        for arm in (arm.name for arm in result.arms if arm.boots and arm.name != first):
+            later = (first, arm) in test.pairs
+            p = test.pairs[(first, arm) if later else (arm, first)]
             if not test.faults(arm):
                 how = (
                     f"stops the {fault}"
@@ -114,8 +116,9 @@ def beside_fault(test: TargetTest, result: Combined) -> list[str]:
                     else "was clean, but too briefly to tell"
                 )
             else:
-                how = f"does not stop the {fault}" + ", though it comes later" * (p <= test.alpha)
-            lines.append(f"Against {worst}, {arm} {how} (p = {p_value(p)}).")
+                shift = ", though it comes later" if later else ", and it comes sooner"
+                how = f"does not stop the {fault}" + shift * (p <= test.alpha)
+            lines.append(f"Against {first}, {arm} {how} (p = {p_value(p)}).")
     if test.faults(worst) and not test.faults(best):
         usual = survival.tokens_a_fault(test.lives[worst])
         clean = sum(life.tokens for life in test.lives[best])
@@ -135,6 +138,18 @@ def beside_fault(test: TargetTest, result: Combined) -> list[str]:
             hint = " That looks like a difference too: follow it with --fault." * lead
             lines.append(f"Apart from it, `{other.signature}` showed in: {boots}.{hint}")
     return lines
+
+
+def as_one_kind(test: TargetTest, arms: Sequence[Arm]) -> list[str]:
+    """One bug may end in several ways, and a log may lose the line that names it."""
+    kinds = tuple(dict.fromkeys(pattern.partition(":")[0] for pattern in test.target))
+    p = survival.log_rank([arm.lives(kinds) for arm in arms])
+    if test.finding is Finding.DIFFER or p > test.alpha or p >= test.p:
+        return []
+    return [
+        f"If every {fault_name(kinds)} here is one bug, the arms differ (p = {p_value(p)}). "
+        f"`repro report --fault {kinds[0]}` counts them so."
+    ]
 
 
 def unreached(test: TargetTest, arms: Sequence[Arm]) -> list[str]:
@@ -196,6 +211,8 @@ def parted(parity: Parity) -> str:
 
 def differences(result: Combined) -> list[str]:
     found = by_strength([metric for metric in result.metrics if metric.differs])
+    if not (result.target or (result.parity and result.parity.differs)):
+        found = found[1:]  # The verdict tells of that one.
     return [f"Differs: {change(metric)}." for metric in found] + on_parity(result.parity)
 
 

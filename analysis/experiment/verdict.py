@@ -46,7 +46,7 @@ class Experiment:
         arms = {arm.name: replace(arm, trials=[]) for arm in journal.arms}
         arms |= {v.name: Arm(name=v.short, given=v.subject) for v in journal.versions}
         for boot in sorted(journal.boots, key=lambda boot: boot.round):
-            wanted = bool(journal.versions) or (boot.round == PILOT) == pilots
+            wanted = bool(journal.versions) or (boot.round <= PILOT) == pilots
             if wanted and boot.folder and boot.arm in arms:
                 arms[boot.arm].trials.append(self.trial(boot))
         return list(arms.values())
@@ -59,9 +59,9 @@ class Experiment:
             arm.trials[:0] = [trial for trial in pilots.trials if trial.verdict == UNREADY]
         finished = journal.looks and journal.judged == len(journal.boots)
         result = contrast(arms, followed or journal.target, journal.looks - bool(finished))
-        if not finished and all(arm.counted for arm in arms):
+        if not finished:
             # To stop at a lucky moment and take the verdict would spend error that is not counted.
-            result.details.insert(0, f"So far: {result.sentence}")
+            result.details[:0] = [f"So far: {result.sentence}"] * all(arm.counted for arm in arms)
             result.verdict, result.arms_differ, result.boots_needed = "inconclusive", False, None
             result.sentence = (
                 f"Inconclusive: it was interrupted after {sum(a.boots for a in result.arms)} of "

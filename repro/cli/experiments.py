@@ -38,7 +38,8 @@ def ab(
     Each trial is a fresh boot. Exits 1 if there is a fault or the arms differ.
     """
     from repro.experiments import arms, switches
-    from repro.experiments.ab import Runner, scout
+    from repro.experiments.ab import Runner
+    from repro.experiments.pilot import scout
 
     if flag and (arm or a is not None or b is not None):
         raise click.UsageError("--flag spells both arms itself, so drop --a, --b and --arm.")
@@ -47,6 +48,8 @@ def ab(
     levels = given.pop("concurrency") or ()
     given |= {"levels": levels} if len(levels) > 1 else {"concurrency": next(iter(levels), None)}
     options, means = _split(given)
+    if flag:
+        _require_restartable("ab", options)
     with failing_clearly():
         if options.levels and (options.trace or {*options.workload} - {"measure"}):
             raise click.UsageError(
@@ -65,8 +68,9 @@ def ab(
         Runner(session, found).run(boots or session.journal.planned or BOOTS, max_boots or 0)
 
     own = {"flag": flag} if flag else {"arms": [f"{s.arm.name}='{s.arm.given}'" for s in setups]}
-    attached = all(setup.options.attached for setup in setups) and options.attached
-    _conduct("ab", options, attached, own, means, work)
+    for setup in setups:
+        _require_restartable("ab", setup.options)
+    _conduct("ab", options, own, means, work)
 
 
 @click.command(cls=GroupedCommand, params=for_many_boots(BISECT))
@@ -91,6 +95,7 @@ def bisect(
     from repro.harness.run import redactor
 
     options, means = _split(given)
+    _require_restartable("bisect", options)
     if (versions is None) == (good is None) or (versions and (bad or repo)):
         raise click.UsageError("Give either --good REVISION, with --bad and --repo, or --versions.")
     with failing_clearly():
@@ -117,7 +122,7 @@ def bisect(
         most = max_boots or len(session.journal.boots) + BISECT_BOOTS
         Bisection(session, options, found, recipe).run(most)
 
-    _conduct("bisect", options, options.attached, own, means, work)
+    _conduct("bisect", options, own, means, work)
 
 
 def _split(given: dict[str, Any]) -> "tuple[Options, Means]":
@@ -126,6 +131,14 @@ def _split(given: dict[str, Any]) -> "tuple[Options, Means]":
 
     means = Means(*(given.pop(name) for name in ("max_time", "ray", "gpus_per_boot")))
     return Options(**{name: value for name, value in given.items() if value is not None}), means
+
+
+def _require_restartable(command: str, options: "Options") -> None:
+    if options.attached:
+        raise click.UsageError(
+            f"{command} needs a fresh boot for each trial, but a server given by --url alone is "
+            "never restarted. Give its command too: --launch 'CMD {port}'."
+        )
 
 
 def interrupt_on_signals() -> None:
@@ -144,7 +157,6 @@ def interrupt_on_signals() -> None:
 def _conduct(
     command: str,
     options: "Options",
-    attached: bool,
     own: dict[str, Any],
     means: "Means",
     work: "Callable[[Session], None]",
@@ -154,11 +166,6 @@ def _conduct(
     from repro.experiments.session import opened, running
     from repro.harness.options import SetupError
 
-    if attached:
-        raise click.UsageError(
-            f"{command} needs a fresh boot for each trial, but a server given by --url alone is "
-            "never restarted. Give its command too: --launch 'CMD {port}'."
-        )
     began = time.monotonic()
 
     def say(text: str) -> None:

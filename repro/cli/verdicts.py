@@ -106,9 +106,9 @@ def _tabulate(result: "Combined") -> None:
         title = rule.label + f", {rule.unit}" * (rule.unit != "%")
         return sentences.scope(metric.scope), title, *cells.values(), "differs" * metric.differs
 
-    by_level = any(metric.scope.isdecimal() for metric in result.metrics)
-    if result.metrics and (by_level or not result.target):
-        table([("", "Median and range", *names, ""), *map(row, result.metrics)])
+    shown = [metric for metric in result.metrics if len(metric.arms) > 1 or not result.target]
+    if shown and (not result.target or any(metric.scope.isdecimal() for metric in shown)):
+        table([("", "Median and range", *names, ""), *map(row, shown)])
 
 
 def _details(summary: "Summary") -> Iterator[str]:

@@ -6,41 +6,14 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from analysis.experiment import readback
-from analysis.experiment.journal import PILOT
-from analysis.experiment.trial import UNREADY, Trial, signatures
-from analysis.incidents import FATAL, severity
+from analysis.experiment.trial import UNREADY
+from analysis.incidents import FATAL
 from analysis.wording import counted
-from repro.experiments import switches
 from repro.experiments.arms import Setup
 from repro.experiments.jobs import Job
-from repro.experiments.session import Session, budget_for, ends_by_itself
-from repro.harness.options import Options, SetupError
-
-TRIES = 3  # To get one boot of a round ready.
-
-
-def scout(session: Session, base: Options) -> str:
-    """Which server the command starts. If it does not say, one short boot does."""
-    if server := switches.server_of(base):
-        return server
-    experiment, journal = session.experiment, session.journal
-    scouts = [experiment.trial(boot) for boot in journal.boots if not boot.arm]
-    if not (trial := next((t for t in scouts if t.settings.get("dialect")), None)):
-        session.say("Booting once, to learn which server this is.")
-        options = replace(session.options_of(base, PILOT), stop_at=1, tokens=None, measured=False)
-        (done,) = session.pool.run([Job("scout", options)])
-        trial = session.note(done, "", PILOT, None)
-    assert trial
-    if not trial.settings.get("dialect"):
-        raise SetupError(_never_ready(session, "The server", trial))
-    return str(trial.settings["dialect"])
-
-
-def _never_ready(session: Session, who: str, trial: Trial) -> str:
-    log = session.experiment.folder / trial.folder / "server.log"
-    last = log.read_text(errors="replace").strip().split("\n")[-6:] if log.exists() else []
-    lines = "".join(f"\n  {line[:300]}" for line in last if line)
-    return f"{who} never became ready: {trial.sentence.partition(': ')[2]}{lines}\nSee {log}."
+from repro.experiments.pilot import TRIES, Pilot, never_ready
+from repro.experiments.session import MARGIN, Session
+from repro.harness.options import SetupError
 
 
 class Runner:
@@ -57,7 +30,7 @@ class Runner:
         for setup in self._setups:
             session.say(f"Arm {setup.arm.name}: {setup.arm.given or 'no further flags'}")
         if not journal.piloted:
-            self._pilot()
+            Pilot(session, self._setups).run()
         self._rounds()
         if (
             journal.planned < most
@@ -68,48 +41,16 @@ class Runner:
             journal.planned = most
             self._rounds()
 
-    def _pilot(self) -> None:
-        session, journal, base = self._session, self._journal, self._base
-        journal.target = base.fault
-        if not (base.tokens or ends_by_itself(base)):
-            session.say("Pilot: how many tokens does a fault take?")
-            trials: list[Trial] = []
-            for setup in self._setups:
-                trials.append(self._pilot_boot(setup, trials))
-                if trials[-1].showing(base.fault or FATAL):
-                    break
-            journal.target = base.fault or _most_telling(trials)
-            seen = [fault.tokens for t in trials if (fault := t.showing(journal.target))]
-            lengths = [trial.exposure.generated_tokens for trial in trials if trial.whole]
-            unfaulted = min(lengths, default=0) // 100 * 100 or budget_for(0)
-            journal.tokens = budget_for(max(seen)) if seen else unfaulted
-        journal.piloted = True
-        session.save()
-
-    def _pilot_boot(self, setup: Setup, earlier: list[Trial]) -> Trial:
-        session, name = self._session, setup.arm.name
-        (past,) = (arm.trials for arm in session.experiment.arms(pilots=True) if arm.name == name)
-        if trial := next((trial for trial in past if trial.verdict != UNREADY), None):
-            return trial
-        options = session.piloting(setup.options, PILOT, len(self._setups))
-        options = replace(options, fault=options.fault or FATAL)
-        if found := [fault.tokens for t in earlier for fault in t.faults if not self._base.fault]:
-            options = replace(options, stop_at=budget_for(max(found)))
-        for _ in range(TRIES):
-            trial = session.run_one(Job(f"pilot-{name}", options), name, PILOT, f"Pilot of {name}")
-            assert trial
-            if trial.verdict != UNREADY:
-                return trial
-        assert trial
-        raise SetupError(_never_ready(session, f"The arm {name}", trial))
-
     def _rounds(self) -> None:
         session, journal = self._session, self._journal
-        if jobs := self._missing():
-            self._announce(len(jobs))
+        if journal.target:
+            session.say(f"Following `{'`, `'.join(journal.target)}`.")
+        estimated = self._announce()
         # The first round alone, so that arms which came out the same cost no more than that.
         if session.pool.width == 1:
-            self._boot([(job, owner) for job, owner in jobs if job.team == 0])
+            self._boot([(job, owner) for job, owner in self._missing() if job.team == 0])
+            if not estimated:
+                self._announce()
         while (jobs := self._missing()) and not readback.read(session.experiment.arms()).voids:
             if not self._boot(jobs):
                 session.say("There is no time for another round.")
@@ -118,22 +59,29 @@ class Runner:
             journal.looks, journal.judged = journal.looks + 1, len(journal.boots)
         session.save()
 
-    def _announce(self, boots: int) -> None:
-        session, journal = self._session, self._journal
-        budget = journal.tokens or self._base.tokens
-        words = f"{counted(boots, 'boot')} to run" + (
-            f", of up to {budget:,} tokens" if budget else ""
-        )
-        pilots = [(b, session.experiment.trial(b)) for b in journal.boots if b.arm and b.folder]
-        if served := [(boot, trial.exposure) for boot, trial in pilots if trial.counts]:
-            boot, exposure = max(served, key=lambda pair: pair[1].generated_tokens)
-            longer = (budget or 0) / max(1, exposure.generated_tokens) if budget else 1
-            traffic = min(exposure.seconds * longer, self._base.duration or float("inf"))
-            each = max(0, boot.seconds - exposure.seconds) + traffic
+    def _announce(self) -> bool:
+        """Whether it could tell how long the boots that are left will take."""
+        session, budget = self._session, self._journal.tokens or self._base.tokens
+        if not (boots := len(self._missing())):
+            return True
+        words = f"{counted(boots, 'boot')} to run"
+        words += f", of up to {budget:,} tokens" if budget else ""
+        words += " after a short benchmark" * bool(budget and self._is_measured)
+        if each := self._boot_seconds(budget):
             words += f": {session.estimate(boots, each)} if none ends early"
-        session.say(
-            f"{words}." + (f" Following `{'`, `'.join(journal.target)}`." if journal.target else "")
-        )
+        session.say(f"{words}.")
+        return bool(each)
+
+    def _boot_seconds(self, budget: int | None) -> float | None:
+        """From the boot that got furthest, if that was far enough to go by."""
+        past = [(b, self._session.experiment.trial(b)) for b in self._journal.boots if b.arm]
+        if not (served := [(boot, trial.exposure) for boot, trial in past if trial.counts]):
+            return None
+        boot, exposure = max(served, key=lambda pair: pair[1].generated_tokens)
+        if (longer := budget / max(1, exposure.generated_tokens) if budget else 1) > 2 * MARGIN:
+            return None
+        traffic = min(exposure.seconds * longer, self._base.duration or float("inf"))
+        return max(0, boot.seconds - exposure.seconds) + traffic
 
     def _missing(self) -> list[tuple[Job, str]]:
         """With each job, its arm. The arms take turns at going first."""
@@ -193,12 +141,4 @@ class Runner:
             # So that the same command tries again, once the cause is mended.
             self._journal.boots = [boot for boot in self._journal.boots if boot.arm != name]
             session.save()
-            raise SetupError(_never_ready(session, f"The arm {name}", trials[-1]))
-
-
-def _most_telling(trials: list[Trial]) -> tuple[str, ...]:
-    """Of the worst kind of fault, one that not every arm showed, if there is such."""
-    seen = signatures(trials)
-    worst = [signature for signature in seen if severity(signature) == severity(seen[0])]
-    apart = [s for s in worst if not all(trial.showing((s,)) for trial in trials)]
-    return tuple((apart or worst)[:1])
+            raise SetupError(never_ready(session, f"The arm {name}", trials[-1]))

@@ -60,7 +60,8 @@ def _setup(name: str, text: str, base: Options) -> Setup:
     else:
         options = replace(base, flags=(*base.flags, *flags), env=(*base.env, *variables))
     try:
-        options.validate()
+        if not options.attached:  # Which `ab` has better words for.
+            options.validate()
     except SetupError as error:
         hint = " It does not begin with a flag, so it is taken for a command." * is_command
         raise SetupError(f"The arm {name}: {error}{hint}") from error

@@ -12,10 +12,10 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
+from analysis import report
 from repro.experiments.builds import Build, BuildError, prepared
+from repro.experiments.worker import INTERRUPTED, REFUSED
 from repro.harness.options import Options, SetupError
-
-REFUSED, INTERRUPTED = 2, 4  # The worker's exit statuses.
 
 
 @dataclass(frozen=True)
@@ -51,6 +51,7 @@ def run_here(
             _soak(replace(options, out=str(folder)), environment)
     except BuildError as error:
         return Done(job, None, 0, time.monotonic() - began, str(error))
+    report.build(folder)  # Here, where its libraries are loaded once for all boots.
     return Done(job, folder, time.monotonic() - built, built - began)
 
 

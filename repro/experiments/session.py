@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import math
 import os
 import random
 import time
@@ -17,7 +18,7 @@ import msgspec
 from msgspec.structs import replace
 
 from analysis.experiment import journal as journals
-from analysis.experiment.journal import BOOTS, JOURNAL, Boot, Journal
+from analysis.experiment.journal import BOOTS, JOURNAL, PILOT, Boot, Journal
 from analysis.experiment.trial import Trial
 from analysis.experiment.verdict import Experiment
 from analysis.record import RecordError
@@ -32,8 +33,8 @@ from repro.harness.options import Options
 from repro.harness.run import new_folder, public, redactor
 
 PILOT_TOKENS = 20_000
-MARGIN = 4  # A boot's budget, in the pilot's tokens to the fault.
-LEAST_TOKENS = 4000
+MARGIN = 5  # A boot's budget, in the pilot's tokens to the fault.
+LEAST_TOKENS = 6000
 # These may change between the parts of one experiment.
 FREE = ("out", "seed", "api_key", "header", "ready_timeout")
 
@@ -47,8 +48,8 @@ class Means:
     gpus_per_boot: int | None = None
 
 
-def budget_for(tokens_to_fault: int) -> int:
-    return max(LEAST_TOKENS, -(-MARGIN * tokens_to_fault // 100) * 100)
+def budget_for(tokens_to_fault: float) -> int:
+    return max(LEAST_TOKENS, math.ceil(MARGIN * tokens_to_fault / 100) * 100)
 
 
 def ends_by_itself(options: Options) -> bool:
@@ -80,8 +81,9 @@ class Session:
         write_json(self.experiment.folder / JOURNAL, self.journal)
 
     def options_of(self, base: Options, number: int) -> Options:
-        """Of the round with this number. The pilot's is -1."""
-        return replace(base, seed=(self.journal.seed + number + 1) % 2**63, matched=True)
+        """Of the round with this number. A pilot's are below zero, and have seeds of their own."""
+        offset = number + 1 if number >= PILOT else 1000 - number
+        return replace(base, seed=(self.journal.seed + offset) % 2**63, matched=True)
 
     def piloting(self, base: Options, number: int, boots: int) -> Options:
         """A third of the time that is left may go to the pilot's `boots`."""
@@ -142,11 +144,8 @@ def opened(command: str, options: Options, own: dict[str, Any]) -> Iterator[Expe
     folder = Path(options.out) if options.out else new_folder(command)
     with held(folder, JOURNAL, fresh):
         journal = journals.read(folder)
-        changed = [
-            n
-            for n in journal.options | fresh.options
-            if journal.options.get(n) != fresh.options.get(n)
-        ]
+        was, now = journal.options, fresh.options
+        changed = [name for name in was | now if was.get(name) != now.get(name)]
         changed += ["seed"] * (options.seed not in (None, journal.seed))
         if journal.command != command or changed:
             what = ", ".join(changed).replace("_", "-") if journal.command == command else "command"

@@ -8,11 +8,11 @@ import threading
 import msgspec
 
 from analysis.record import RecordError
-from analysis.report import build
-from repro.experiments.jobs import INTERRUPTED, REFUSED
 from repro.harness.options import Options, SetupError
 from repro.harness.run import Run
 from repro.harness.soak import soak
+
+REFUSED, INTERRUPTED = 2, 4  # Exit statuses.
 
 
 def _end_with_parent() -> None:
@@ -28,7 +28,6 @@ def main() -> int:
     try:
         run = Run("soak", options, lambda _: None)
         run.carry_out(soak)
-        build(run.folder)
     except (SetupError, RecordError) as error:
         print(error, file=sys.stderr)
         return REFUSED

@@ -8,8 +8,9 @@ from monitors.lines import unwrap
 from monitors.types import Event, UnavailableError
 from repro.harness.observers import Observers
 from repro.harness.options import SetupError
+from repro.harness.remains import describe_exit
 from repro.harness.run import Run
-from repro.harness.server import Server, describe_exit, port_of
+from repro.harness.server import Server, port_of
 from workloads.client import DEAD, Client
 
 LOADING_SECONDS = 1800.0

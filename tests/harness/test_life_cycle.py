@@ -4,6 +4,7 @@ import json
 import re
 import shlex
 import signal
+import time
 
 import psutil
 import pytest
@@ -32,6 +33,19 @@ def test_a_signal_ends_the_whole_tree_and_still_writes_the_report(tmp_path, numb
         status, summary, _ = finish(process, tmp_path)
     assert (status, summary["verdict"]) == (0, "clean")
     assert len(servers) == 1 + (mode == "unruly") and all_gone(servers)
+
+
+def test_a_harness_that_is_killed_leaves_no_server(tmp_path):
+    out, stop = tmp_path / "run", ("--stop", f"touch {tmp_path / 'stopped'}")
+    with repro("soak", *launch("healthy"), *stop, "--duration", "2m", "--out", out) as process:
+        until(lambda: recorded(out, "server.log", "pid"), process)
+        tree = psutil.Process(process.pid).children(recursive=True)
+        process.kill()
+    deadline = time.monotonic() + 60
+    while not all_gone(tree):
+        assert time.monotonic() < deadline, "the server outlived its harness"
+        time.sleep(0.05)
+    assert (tmp_path / "stopped").exists()
 
 
 def test_a_child_that_dies_while_loading_is_noticed_with_its_last_words(tmp_path):

@@ -36,6 +36,8 @@ INCIDENTS = [
     ("illegal_memory", ["/src/ggml-cuda/ggml-cuda.cu:97: CUDA error", "1.02.003.004 E CUDA error: an illegal memory access was encountered", "Aborted (core dumped)"]),
     ("assertion", ["/src/ggml/ggml.c:55: GGML_ASSERT(a->ne[0] > 0) failed"]),
     ("assertion", ["/src/common/common.cpp:14: failed to remove sequence 3 with p0=7, p1=-1"]),
+    ("assertion", ["0.02.148.166 /src/common/common.cpp:14: failed to remove sequence 3", "W slot update_slots: id  3"]),
+    ("assertion", ["0.02.148.166 W /src/common/common.cpp:14: failed to remove sequence 3", "slot update_slots: id  3"]),
     ("exception", ["terminate called after throwing an instance of 'std::runtime_error'", "  what():  bad grammar", "Aborted (core dumped)"]),
     ("signal", ['time=2026-03-03T04:05:06Z level=ERROR source=s.go:1 msg="llama-server terminated" error="signal: killed"']),
     ("signal", ["run.sh: line 3:   412 Segmentation fault      (core dumped) ./llama-server"]),

@@ -1,0 +1,1 @@
+"""Made-up boots, records and servers whose truth is known, to measure error rates with."""

@@ -1,0 +1,130 @@
+"""The boots before an A/B experiment, which learn its server, its fault and its token budget."""
+
+from collections.abc import Sequence
+from statistics import fmean
+
+from msgspec.structs import replace
+
+from analysis.experiment.journal import PILOT
+from analysis.experiment.trial import UNREADY, Trial, signatures
+from analysis.incidents import FATAL, severity
+from analysis.record import Record
+from repro.experiments import switches
+from repro.experiments.arms import Setup
+from repro.experiments.jobs import Job
+from repro.experiments.session import Session, budget_for, ends_by_itself
+from repro.harness.options import Options, SetupError
+
+TRIES = 3  # To get one boot ready.
+TIMINGS = 3  # Of the fault. Five times a race's one lucky death is outlived by one boot in six.
+STEADY = 1.5  # Two that lie within this ratio are enough.
+UNFAULTED_SECONDS = 45
+
+
+def scout(session: Session, base: Options) -> str:
+    """Which server the command starts. If it does not say, one short boot does."""
+    if server := switches.server_of(base):
+        return server
+    experiment, journal = session.experiment, session.journal
+    scouts = [experiment.trial(boot) for boot in journal.boots if not boot.arm]
+    if not (trial := next((t for t in scouts if t.settings.get("dialect")), None)):
+        session.say("Booting once, to learn which server this is.")
+        options = replace(session.options_of(base, PILOT), stop_at=1, tokens=None, measured=False)
+        (done,) = session.pool.run([Job("scout", options)])
+        trial = session.note(done, "", PILOT, None)
+    assert trial
+    if not trial.settings.get("dialect"):
+        raise SetupError(never_ready(session, "The server", trial))
+    return str(trial.settings["dialect"])
+
+
+def never_ready(session: Session, who: str, trial: Trial) -> str:
+    log = session.experiment.folder / trial.folder / "server.log"
+    last = log.read_text(errors="replace").strip().split("\n")[-6:] if log.exists() else []
+    lines = "".join(f"\n  {line[:300]}" for line in last if line)
+    return f"{who} never became ready: {trial.sentence.partition(': ')[2]}{lines}\nSee {log}."
+
+
+class Pilot:
+    def __init__(self, session: Session, setups: Sequence[Setup]) -> None:
+        self._session, self._journal, self._setups = session, session.journal, setups
+        self._base = setups[0].options
+
+    def run(self) -> None:
+        session, journal, base = self._session, self._journal, self._base
+        journal.target = base.fault
+        if not (base.tokens or ends_by_itself(base)):
+            session.say("Pilot: how many tokens does a fault take?")
+            trials = self._survey()
+            journal.target = base.fault or _most_telling(trials)
+            prone = [
+                pair
+                for pair in zip(self._setups, trials, strict=False)
+                if pair[1].showing(journal.target)
+            ]
+            if prone:
+                slowest = max(prone, key=lambda pair: pair[1].life(journal.target).tokens)
+                journal.tokens = budget_for(self._time_the_fault(*slowest))
+            else:
+                lengths = [self._worthwhile(trial) for trial in trials if trial.whole]
+                journal.tokens = min(lengths, default=0) // 100 * 100 or budget_for(0)
+        journal.piloted = True
+        session.save()
+
+    def _survey(self) -> list[Trial]:
+        """One boot of each arm, until one dies."""
+        trials: list[Trial] = []
+        for setup in self._setups:
+            options = self._session.piloting(setup.options, PILOT, len(self._setups))
+            found = [fault.tokens for trial in trials for fault in trial.faults]
+            if found and not options.fault:
+                options = replace(options, stop_at=budget_for(max(found)))
+            trials.append(self._boot(setup, PILOT, replace(options, fault=options.fault or FATAL)))
+            if trials[-1].showing(options.fault or FATAL):
+                break
+        return trials
+
+    def _time_the_fault(self, setup: Setup, first: Trial) -> float:
+        session, target = self._session, self._journal.target
+        tokens, rounds = [first.life(target).tokens], self._journal.planned * len(self._setups)
+        for number in range(PILOT - 1, PILOT - TIMINGS, -1):
+            if not session.has_time_for(2 * rounds // session.pool.width):
+                break
+            options = session.options_of(setup.options, number)
+            options = replace(options, fault=target, stop_at=budget_for(fmean(tokens)))
+            tokens.append(self._boot(setup, number, options).life(target).tokens)
+            if max(tokens) <= STEADY * min(tokens):
+                break
+        return fmean(tokens)
+
+    def _worthwhile(self, trial: Trial) -> int:
+        """With no fault to wait for, a boot's traffic need not last much longer than its start."""
+        record, tokens = Record(self._session.experiment.folder / trial.folder), budget_for(0)
+        ready = next((e.t for e in record.events() if e.kind == "ready"), record.info.origin)
+        end = ready + max(UNFAULTED_SECONDS, 2 * (ready - record.info.origin))
+        for sample in record.samples():
+            if sample.source == "traffic" and sample.t <= end:
+                tokens = max(tokens, int(sample.values.get("generated", 0)))
+        whole = trial.exposure.generated_tokens
+        return whole if ready + trial.exposure.seconds <= end else min(tokens, whole)
+
+    def _boot(self, setup: Setup, number: int, options: Options) -> Trial:
+        session, name = self._session, setup.arm.name
+        past = (b for b in self._journal.boots if (b.arm, b.round) == (name, number))
+        for trial in map(session.experiment.trial, past):
+            if trial.verdict != UNREADY:
+                return trial
+        for _ in range(TRIES):
+            found = session.run_one(Job(f"pilot-{name}", options), name, number, f"Pilot of {name}")
+            assert found
+            if (trial := found).verdict != UNREADY:
+                return trial
+        raise SetupError(never_ready(session, f"The arm {name}", trial))
+
+
+def _most_telling(trials: list[Trial]) -> tuple[str, ...]:
+    """Of the worst kind of fault, one that not every arm showed, if there is such."""
+    seen = signatures(trials)
+    worst = [signature for signature in seen if severity(signature) == severity(seen[0])]
+    apart = [s for s in worst if not all(trial.showing((s,)) for trial in trials)]
+    return tuple((apart or worst)[:1])
