@@ -2,7 +2,7 @@
 PYTHON = .venv/bin/python
 INSTALLED = $(if $(filter .venv/%,$(PYTHON)),.venv/installed)
 
-.PHONY: bench bench-gpu install demo lint scorecard test test-gpu test-servers trials
+.PHONY: bench bench-gpu install demo error-rates lint scorecard test test-gpu test-servers trials
 
 install: $(INSTALLED)
 
@@ -43,6 +43,9 @@ bench-gpu: install
 	$(if $(INSTALLED),$(PYTHON) -m pip install --quiet -c constraints.txt -e '.[bench]')
 	status=0; for part in kernels 'serving cuda' 'detection race' endurance; do \
 		$(PYTHON) -m benchmarks.$$part || status=1; done; exit $$status
+
+error-rates: install
+	$(PYTHON) -m benchmarks.error_rates
 
 trials: install
 	$(PYTHON) -m benchmarks.checkpoint

@@ -8,6 +8,7 @@ from analysis.correlation.cases import Cases
 from analysis.correlation.factors import LOOK_AHEAD, Condition, Weighed, boundaries
 from analysis.exposure import RULE_OF_THREE
 from analysis.wording import between, counted, joined
+from workloads import catalogue
 
 IN_STEP = 0.9  # The correlation of two factors that moved together.
 NAMES = {
@@ -141,6 +142,15 @@ def grew_together(cases: Cases) -> bool:
         return False
     spread = np.cov(columns["tokens"], columns["position"], aweights=columns["weight"], ddof=0)
     return bool(spread[0, 1] > IN_STEP * np.sqrt(spread[0, 0] * spread[1, 1]))
+
+
+def only_workload(cases: Cases) -> str | None:
+    """The workload of all faults, if most of the traffic before them was another's."""
+    codes, columns = np.unique(cases.faults.get("workload", [])), cases.exposure["tokens"]
+    if len(codes) != 1 or (workload := cases.workloads.get(codes[0])) not in catalogue.NAMES:
+        return None
+    share = columns["weight"][columns["workload"] == codes[0]].sum() / columns["weight"].sum()
+    return workload if share < 0.5 else None
 
 
 def without(factor: str, cases: Cases) -> str:

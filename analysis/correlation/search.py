@@ -130,6 +130,14 @@ def _by_traffic(
         said.append(phrases.confounded(winner.condition, rivals, cases, result.next_run))
     elif factor in ("boundary", "position"):
         said.append(_against_tokens(result, cases, factor))
+    elif factor == "tokens" and (workload := phrases.only_workload(cases)):
+        next(f for f in result.factors if f.named).confounded_with = ["workload"]
+        result.next_run = f"repro soak --workload {workload}"
+        said.append(
+            f"But each fell in the `{workload}` workload, which every boot reaches at about that "
+            f"count, so the data cannot tell the two apart. `{result.next_run}` would: it sends "
+            "that traffic first."
+        )
     elif factor == "concurrency" and (middle := phrases.untried_level(winner, cases)):
         result.next_run = f"repro soak --workload churn --concurrency {middle}"
         said.append(f"`{result.next_run}` would narrow the threshold down.")

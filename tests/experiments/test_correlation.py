@@ -83,6 +83,20 @@ def test_a_token_total_is_not_taken_for_a_position(tmp_path):
     assert "no fixed context position" in found.sentence
 
 
+def test_a_token_count_that_every_boot_meets_in_the_same_traffic_is_confounded(tmp_path):
+    def boot(seed):
+        turns, rng = [], Random(seed)
+        while sum(turn.generated for turn in turns) < 20_000:
+            converse(turns, rng, "revisit", turns[-1].ended + 0.01 if turns else 1, 1)
+        converse(turns, rng, "churn", turns[-1].ended + 0.01, 1)
+        death = turns[-1].first + 0.05
+        return write(tmp_path / str(seed), turns, death), [Strike(death)]
+
+    found = correlate(list(map(boot, range(5))), ("crash",))
+    assert named(found).name == "workload" or named(found).confounded_with == ["workload"]
+    assert "`churn` workload" in found.sentence
+
+
 def test_the_threshold_of_concurrency_is_given_as_closely_as_it_is_known(tmp_path):
     turns, rng = [], Random(0)
     for wave, lanes in enumerate([2, 17, 8, 17, 65, 4, 17, 8, 17, 17]):

@@ -8,6 +8,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from tests.experiments.commands import experiment, tally
 from tests.running import all_gone, finish, kinds, recorded, repro, soak, until
 
 pytestmark = pytest.mark.servers
@@ -77,3 +78,22 @@ def test_vllm_hangs_behind_a_green_health_check(tmp_path):
     summary, evidence = signalled(tmp_path, VLLM, "VLLM::EngineCor", signal.SIGSTOP)
     assert kinds(summary) == ["hang"]
     assert "/health answers 200." in evidence
+
+
+def test_vllms_async_scheduling_is_spelled_for_both_arms_and_read_back(tmp_path):
+    given = ("--flag", "async-scheduling", "--boots", 1, "--tokens", 600, "--workload", "revisit")
+    _, summary, _ = experiment("ab", tmp_path, *VLLM, *given, timeout=FIRST_USE)
+    assert [arm["given"] for arm in summary["arms"]] == [
+        "--async-scheduling",
+        "--no-async-scheduling",
+    ]
+    assert list(summary["settings"]["async_scheduling"].values()) == [[True], [False]]
+    assert not summary["cautions"] and not summary["faults"]
+
+
+def test_llama_cpps_crash_goes_with_its_prefix_cache(tmp_path):
+    target = ("--launch", f"LLAMA_MODEL=hybrid {LLAMA[1]}", "--flag", "prefix-caching")
+    given = ("--boots", 4, "--tokens", 600, "--workload", "revisit")
+    status, summary, _ = experiment("ab", tmp_path, *target, *given, timeout=FIRST_USE)
+    assert (status, tally(summary)) == (1, {"prefix-caching": (4, 4), "no-prefix-caching": (0, 4)})
+    assert "The crash depends on the prefix cache" in summary["sentence"]
