@@ -2,7 +2,7 @@
 PYTHON = .venv/bin/python
 INSTALLED = $(if $(filter .venv/%,$(PYTHON)),.venv/installed)
 
-.PHONY: bench bench-gpu install demo error-rates lint scorecard test test-gpu test-servers trials
+.PHONY: bench bench-gpu install demo error-rates lint scorecard test test-gpu test-long test-servers trials
 
 install: $(INSTALLED)
 
@@ -23,6 +23,9 @@ lint: install
 
 test: install
 	$(PYTHON) -m pytest -n 3 --dist loadfile $(ARGS)
+
+test-long: install
+	$(PYTHON) -m pytest -n 2 -m 'long and not gpu' $(ARGS)
 
 # ALLOW_GPU_FAULT=1 adds the test that raises a real Xid 31.
 test-gpu: install

@@ -39,7 +39,11 @@ class Redactor:
         """`commands` are searched for secrets, which a server may echo in any form."""
         known = set(secrets)
         for match in (match for command in commands for match in _SECRETS.finditer(command)):
-            known |= {(match["secret"] or match[0]).strip("'\""), *(match["more"] or "").split()}
+            secret = match["secret"] or match[0]
+            word = (
+                secret if secret[0] in "'\"" else re.split("[;&|]", secret)[0]
+            )  # As a shell ends it.
+            known |= {secret.strip("'\""), word.strip("'\""), *(match["more"] or "").split()}
         self._known = sorted((s for s in known if len(s) >= SHORTEST_SECRET), key=len, reverse=True)
 
     def known(self, text: str) -> str:

@@ -15,6 +15,7 @@ from analysis.faults import Fault, list_faults
 from analysis.figures import Figure, Meter
 from analysis.judge import Judge
 from analysis.record import FORMAT, Record
+from analysis.wording import counted
 from monitors.types import Event
 
 MIN_REQUESTS, MIN_TOKENS = 10, 500
@@ -124,7 +125,8 @@ def summarise(record: Record) -> Summary:
 def _correlations(record: Record, faults: list[Fault]) -> list[Correlation]:
     if record.info.command == "watch":
         return []
-    return [correlate([(record, f.strikes)], (f.signature,)) for f in faults[:CORRELATED]]
+    seen = [fault.signature for fault in faults]
+    return [correlate([(record, f.strikes)], (f.signature,), (), seen) for f in faults[:CORRELATED]]
 
 
 def _doubt(
@@ -151,8 +153,9 @@ def _doubt(
         return f"the server refused most requests, the last with {tally.last_refusal}"
     if exposure.completed < MIN_REQUESTS or exposure.generated_tokens < MIN_TOKENS:
         return (
-            f"{exposure.completed} completed requests and {exposure.generated_tokens:,} generated "
-            f"tokens are too few to judge by ({MIN_REQUESTS} and {MIN_TOKENS} are the least)"
+            f"{counted(exposure.completed, 'completed request')} with "
+            f"{counted(exposure.generated_tokens, 'generated token')} are too few to judge by "
+            f"({MIN_REQUESTS} and {MIN_TOKENS} are the least)"
         )
     required = record.info.options.get("require") or ()
     for check in checks:

@@ -1,15 +1,17 @@
 """Phrases that the terminal and the report share."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from analysis.exposure import Exposure
+from analysis.incidents import matches
 from analysis.placement import Boundary
 from monitors.lines import ESCAPES
 
 # Controls, and the marks that reorder text on a screen.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+CAUSE_CHARS = 60
 LABELS = {
     "async_scheduling": "async scheduling",
     "prefix_caching": "prefix cache",
@@ -72,11 +74,15 @@ def p_value(p: float) -> str:
     return f"{p:.2g}" if p >= 1e-12 else "1e-12 or less"
 
 
-def fault_name(patterns: Sequence[str]) -> str:
-    """To follow "the"."""
+def fault_name(patterns: Sequence[str], among: Iterable[str] = ()) -> str:
+    """To follow "the". It names the cause too, if another of the signatures has that kind."""
     kinds = {pattern.partition(":")[0] for pattern in patterns}
     kind = kinds.pop() if len(kinds) == 1 else "fault"
-    return FAULT_NAMES.get(kind, kind.replace("_", " "))
+    name = FAULT_NAMES.get(kind, kind.replace("_", " "))
+    if len(patterns) == 1 and any(matches(s, [kind]) and not matches(s, patterns) for s in among):
+        cause = patterns[0].partition(":")[2]
+        return f"`{cause[:CAUSE_CHARS]}{'…' * (len(cause) > CAUSE_CHARS)}` {name}"
+    return name
 
 
 def boundary(found: Boundary) -> str:

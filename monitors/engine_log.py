@@ -11,6 +11,7 @@ from monitors.sources import OnLine, Source
 from monitors.types import Event, Sample, Sink
 
 TAIL_LINES = 120
+LAST_WORDS = 5  # Lines.
 
 
 def _own_words(line: str) -> str:
@@ -52,13 +53,26 @@ class LogReader:
         self._fatals.feed(self.lines, line)
         # Reported at once, and again whenever a later line explains it better.
         if (fatal := self._fatals.current) and fatal != self._reported:
-            self._reported = replace(fatal)
-            data = {"cause": fatal.cause, "deadly": fatal.deadly, "rank": fatal.rank}
-            self._sink(Event("log", "fatal", fatal.text, data | {"frame": fatal.frame}))
+            self._report(fatal)
+
+    def explain_exit(self) -> None:
+        """The server ended itself. A traceback that was its last words then says why."""
+        raised = self._fatals.raised
+        if raised and not self._fatals.current and self.lines - raised.line < LAST_WORDS:
+            self._report(raised)
+
+    def _report(self, fatal: Fatal) -> None:
+        self._reported = replace(fatal)
+        data = {"cause": fatal.cause, "deadly": fatal.deadly, "rank": fatal.rank}
+        self._sink(Event("log", "fatal", fatal.text, data | {"frame": fatal.frame}))
 
     def _note_settings(self, message: str) -> None:
         found = settings.from_line(message)
-        if changed := {key: value for key, value in found.items() if self._known.get(key) != value}:
+        if found and "non-default args" in message:  # vLLM may yet override these, and not say so.
+            self._sink(Event(settings.ECHO, "settings", "The log repeats the command line.", found))
+        elif changed := {
+            key: value for key, value in found.items() if self._known.get(key) != value
+        }:
             self._known |= changed
             self._sink(Event("log", "settings", "The log states settings.", changed))
 

@@ -57,6 +57,7 @@ class FatalReader:
 
     def __init__(self) -> None:
         self.current: Fatal | None = None
+        self.raised: Fatal | None = None  # The last traceback, which was not fatal by itself.
         self._quiet = 0
         self._stopping = False  # An orderly shutdown has begun.
         self._frame = ""
@@ -113,6 +114,9 @@ class FatalReader:
             rank = 0 if bare else RANKS.get(rule.cause, ROOT)
             deadly = rule.deadly or uncaught or bool(ANNOUNCEMENTS.pattern.search(message))
             return Fatal(number, rule.cause, text, deadly, rank)
+        if raised and frame and not _CONSEQUENCE.search(message):
+            cause = "assertion" if raised[1] == "AssertionError" else "exception"
+            self.raised = Fatal(number, cause, text, False, RANKS["exception"], frame)
         if not ((self.current and self._quiet <= NEAR) or (raised and uncaught)):
             return None
         if text.startswith("what():"):

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 Settings = dict[str, Any]
+ECHO = "arguments"  # The source of settings that the server was given, and may not run with.
 FLAGS = (
     "async_scheduling", "prefix_caching", "speculative_tokens", "cuda_graphs", "block_size",
     "prefill_chunk", "max_context", "max_sequences", "cache_tokens",

@@ -20,14 +20,18 @@ MORE_RUNS = "repro report RUN…"
 
 
 def correlate(
-    runs: Sequence[tuple[Record, list[Strike]]], target: Sequence[str], boots: flags.Boots = ()
+    runs: Sequence[tuple[Record, list[Strike]]],
+    target: Sequence[str],
+    boots: flags.Boots = (),
+    among: Sequence[str] = (),
 ) -> Correlation:
     """`runs` are those in which it can show, with when it did. `boots` are all, with settings."""
-    fault, result = fault_name(target), Correlation(fault=", ".join(target), faults=0, sentence="")
+    fault = fault_name(target, among)
+    result = Correlation(fault=", ".join(target), faults=0, sentence="")
     settings, said = flags.weigh(boots), []
     for factor in settings:
         factor.p_value = min(1, factor.p_value / FLAG_SHARE)
-    if settings and settings[0].p_value <= ALPHA:
+    if settings and settings[0].p_value <= ALPHA and settings[0].rate_ratio >= LEAST_RATIO:
         said.append(_name_setting(settings[0], fault))
     kind = target[0].partition(":")[0]
     cases = gather(runs, kind) if any(strikes for _, strikes in runs) else None

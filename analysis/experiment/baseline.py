@@ -25,7 +25,9 @@ def collect(folders: list[Path]) -> list[Trial]:
     distinct = {folder.resolve(): folder for folder in folders}.values()
     trials = [trial_of(*load(folder)) for folder in distinct]
     if trials and not any(trial.counts and trial.figures for trial in trials):
-        raise RecordError("No --baseline run served enough traffic to be compared with.")
+        raise RecordError(
+            f"No --baseline run can be compared with. The last: {trials[-1].sentence}"
+        )
     return [trial for trial in trials if trial.counts]
 
 
@@ -43,15 +45,20 @@ def hold_against(record: Record, summary: Summary) -> None:
     if not latest.counts or not earlier:
         return
     arms = [Arm(name=EARLIER, trials=earlier), Arm(name=LATEST, trials=[latest])]
-    figures, replies = metrics.compare(arms, ALPHA), parity.compare(arms, ALPHA)
+    figures, replies = metrics.compare(arms, ALPHA), parity.compare(arms, ALPHA, ALPHA)
     changed = sentences.by_strength([metric for metric in figures if metric.differs])
     worse = [sentences.change(metric) for metric in changed if metric.worse]
-    worse += [sentences.parted(replies)] * replies.differs
+    worse += [sentences.parted(replies)] * (replies.differs and replies.wrong_arm != EARLIER)
     tested = sum(metric.p_value is not None for metric in figures)
+    told = worse[:1] if summary.verdict == "clean" else []  # By the verdict itself.
     details = [
         f"Held against {counted(len(earlier), 'earlier run')} on {counted(tested, 'figure')}"
         f"{', and none is worse' * (not worse)}.",
-        *(f"{'Worse' if m.worse else 'Better'}: {sentences.change(m)}." for m in changed),
+        *(
+            f"{'Worse' if metric.worse else 'Better'}: {words}."
+            for metric in changed
+            if (words := sentences.change(metric)) not in told
+        ),
         *sentences.on_parity(replies),
         *_news(earlier, latest),
     ]

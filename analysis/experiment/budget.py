@@ -6,6 +6,7 @@ from typing import NamedTuple
 class Budget(NamedTuple):
     fault: float
     parity: float
+    answers: float
     metrics: float
 
 
@@ -16,6 +17,6 @@ def at_look(number: int, has_fault: bool) -> Budget:
         0.001 / 2 ** (number - 1),
     )
     if has_fault:
-        return Budget(fault, rest / 4, 3 * rest / 4)
+        return Budget(fault, rest / 4, rest / 4, rest / 2)
     # With no fault in any boot there is no first test, and its share goes to the others.
-    return Budget(0, (fault + rest) / 4, 3 * (fault + rest) / 4)
+    return Budget(0, (fault + rest) / 4, (fault + rest) / 4, (fault + rest) / 2)

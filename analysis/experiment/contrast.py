@@ -22,24 +22,29 @@ def contrast(
     result.cautions = [*read.cautions, *(f"The arm {words}." for words in read.unused)]
     result.cautions += sentences.uncounted(arms)
     result.metrics = metrics.compare(usable, alphas.metrics) if usable else []
-    result.parity = parity.compare(usable, alphas.parity)
+    result.parity = parity.compare(usable, alphas.parity, alphas.answers)
     result.details = sentences.differences(result)
+    missing = [_why_missing(arm) for arm in arms if not arm.counted]
+    later = budget.at_look(look + extends, bool(targets))
     if len(usable) < min(2, len(arms)):
-        missing = next(arm for arm in arms if not arm.counted)
-        ready = any(trial.verdict != UNREADY for trial in missing.trials)
-        why = "could be judged" if ready else "became ready" if missing.trials else "was run"
-        result.sentence = f"Inconclusive: no boot of {missing.name} {why}."
+        result.sentence = f"Inconclusive: {missing[0]}."
     elif test:
-        later = budget.at_look(look + extends, True).fault / len(targets)
-        _by_fault(result, test, usable, sentences.feature(usable, read), later)
+        _by_fault(result, test, usable, sentences.feature(usable, read), later.fault / len(targets))
     else:
-        _by_figures(result, alphas.metrics, sentences.feature(usable, read))
-    doubts = read.voids or (read.unused if result.verdict == "clean" else [])
+        _by_figures(result, alphas.metrics, sentences.feature(usable, read), later.parity)
+    result.cautions += [] if result.arms_differ else read.echoes
+    doubts = read.voids or (read.unused + missing if result.verdict == "clean" else [])
     if doubts:
         result.details.insert(0, f"As the boots went: {result.sentence}")
         result.verdict, result.arms_differ, result.boots_needed = "inconclusive", False, None
         result.sentence = f"Inconclusive: {'; '.join(doubts)}."
     return result
+
+
+def _why_missing(arm: Arm) -> str:
+    ready = any(trial.verdict != UNREADY for trial in arm.trials)
+    why = "could be judged" if ready else "became ready" if arm.trials else "was run"
+    return f"no boot of {arm.name} {why}"
 
 
 def _by_fault(
@@ -59,16 +64,20 @@ def _by_fault(
         PairResult(names, p, result.arms_differ and p <= test.alpha)
         for names, p in test.pairs.items()
     ]
-    if test.finding in (Finding.DIFFER, Finding.ALL_FAIL):
+    if test.finding in (Finding.DIFFER, Finding.ALL_FAIL, Finding.UNEVEN):
         result.verdict = "fault"
-    elif test.finding is Finding.UNDECIDED:
+    if test.finding in (Finding.UNDECIDED, Finding.UNEVEN):
         result.boots_needed = test.boots_needed(later)
-    result.sentence = sentences.on_fault(test, feature, result.boots_needed)
+    wholes = [trial.whole for arm in arms for trial in arm.counted]
+    cut_short = 2 * sum(wholes) < len(wholes)
+    result.sentence = sentences.on_fault(test, feature, result.boots_needed, cut_short)
     result.details[:0] = sentences.beside_fault(test, result) + sentences.as_one_kind(test, arms)
     result.cautions += sentences.unreached(test, arms)
 
 
-def _by_figures(result: Combined, alpha: float, feature: sentences.Feature | None) -> None:
+def _by_figures(
+    result: Combined, alpha: float, feature: sentences.Feature | None, later: float
+) -> None:
     assert result.parity
     tested = [metric for metric in result.metrics if metric.adjusted_p is not None]
     found = [metric for metric in tested if metric.differs]
@@ -80,9 +89,11 @@ def _by_figures(result: Combined, alpha: float, feature: sentences.Feature | Non
         result.p_value, result.alpha = result.parity.p_value, None
     if result.arms_differ:
         result.verdict = "fault"
-    elif undecided:
+    elif undecided or result.parity.named(parity.DIFFERS):
+        needs = [metric.boots_needed for metric in undecided if metric.boots_needed]
+        needs += [parity.boots_needed(later)] * bool(result.parity.named(parity.DIFFERS))
         boots = min(arm.boots for arm in result.arms if arm.boots)
-        result.boots_needed = max(boots + 1, min(m.boots_needed or 2 * boots for m in undecided))
+        result.boots_needed = max(boots + 1, min(needs)) if needs else None
     else:
         result.verdict = "clean"
     result.sentence = sentences.on_figures(result, feature)

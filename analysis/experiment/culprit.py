@@ -28,15 +28,19 @@ def judge(journal: Journal, arms: Sequence[Arm]) -> Combined:
     tried = [
         arm for arm, tries in zip(arms, belief.tries, strict=True) if arm.trials or tries.unbuilt
     ]
-    result, fault = tabulate(tried, journal.target, tested=False), fault_name(journal.target)
+    result = tabulate(tried, journal.target, tested=False)
+    fault = fault_name(journal.target, [each.signature for each in result.faults])
     result.cautions = _skips(journal, arms, belief.tries)
     span, result.confidence = belief.likeliest()
     last, bad = belief.tries[-1], versions[-1].short
     if not any(tries.faulted for tries in belief.tries):
         result.confidence = None
+        advice = "Raise --tokens, or give the traffic that brings it on."
+        if journal.target == ("divergence",):
+            advice += " A boot is held against itself; `repro ab` compares two versions' replies."
         result.sentence = (
             f"Inconclusive: the bad version, {bad}, showed no {fault} in "
-            f"{counted(last.clean, 'boot')}. Raise --tokens, or give the traffic that brings it on."
+            f"{counted(last.clean, 'boot')}. {advice}"
             if last.clean
             else f"Inconclusive: the bad version, {bad}, could not be tried."
         )
@@ -46,19 +50,23 @@ def judge(journal: Journal, arms: Sequence[Arm]) -> Combined:
             f"{result.confidence:.0%}. The same command with this --out goes on."
         )
     elif span.start == 0:
-        oldest = span[-1]
+        oldest, share = versions[span[-1]].short, _share(belief.tries[span[-1]])
         result.sentence = (
-            f"Inconclusive: the {fault} is older than {versions[oldest].short}, which shows it in "
-            f"{_share(belief.tries[oldest])}. Start from an earlier version."
+            f"Inconclusive: the good version, {oldest}, shows the {fault} too, in {share}. Start "
+            "from an earlier one."
+            if len(span) == 1
+            else f"Inconclusive: {oldest} shows the {fault} in {share}, and no version before it "
+            "could be tried, not even the good one."
         )
     else:
-        _convict(result, journal, arms, belief, span)
+        _convict(result, journal, arms, belief, fault)
     return result
 
 
 def _convict(
-    result: Combined, journal: Journal, arms: Sequence[Arm], belief: Belief, span: range
+    result: Combined, journal: Journal, arms: Sequence[Arm], belief: Belief, fault: str
 ) -> None:
+    span, _ = belief.likeliest()
     versions, culprit, parent = journal.versions, span[-1], span.start - 1
     result.verdict, result.arms_differ = "fault", True
     result.first_bad = [versions[at].name for at in span]
@@ -66,10 +74,10 @@ def _convict(
     result.p_value = log_rank(
         [[life for a in side for life in a.lives(journal.target)] for side in sides]
     )
-    doubt = ", as those before the last could not be tried" * (len(span) > 1)
+    doubt = ", as those before the last could not be judged" * (len(span) > 1)
     result.sentence = (
         f"The first bad version is {_named(versions, span)}{doubt}: the "
-        f"{fault_name(journal.target)} struck {_share(belief.tries[culprit])} of "
+        f"{fault} struck {_share(belief.tries[culprit])} of "
         f"{versions[culprit].short}, against {_share(belief.tries[parent])} of "
         f"{versions[parent].short} before it."
     )
@@ -101,7 +109,7 @@ def _skips(journal: Journal, arms: Sequence[Arm], tries: Sequence[Tries]) -> lis
     lines = []
     for version, arm, each in zip(journal.versions, arms, tries, strict=True):
         if each.unbuilt:
-            last = " ".join(logs[version.name].split("\n")[-3:])[-300:]
+            last = " / ".join(logs[version.name].split("\n")[-3:])[-300:]
             lines.append(f"{version.short} was skipped, as it did not build: {last}")
         elif each.skipped:
             unmeasured = arm.trials[-1].verdict == "clean"

@@ -37,6 +37,10 @@ def into_arms(trials: Sequence[Trial]) -> list[Arm]:
     return arms
 
 
+def command(trial: Trial) -> str:
+    return str(_given(trial))
+
+
 def _given(trial: Trial) -> Traits:
     return {name: trial.options.get(name) or None for name in GIVEN}
 

@@ -12,6 +12,7 @@ from analysis.experiment.trial import UNREADY, Answer, Seen, Trial
 from analysis.incidents import FATAL, matches
 from analysis.record import SUMMARY, Record, RecordError
 from analysis.summary import Summary
+from monitors.settings import ECHO
 from workloads import probes
 from workloads.types import CANARY, PARITY
 
@@ -60,10 +61,16 @@ def trial_of(record: Record, summary: Summary) -> Trial:
         exposure=summary.exposure,
         checks=summary.checks,
         settings=info.flags | info.server,
+        echoed=_echoed(record),
         options=info.options,
         figures=summary.figures,
         answers=_answers(record),
     )
+
+
+def _echoed(record: Record) -> list[str]:
+    sources = {name: e.source for e in record.events() if e.kind == "settings" for name in e.data}
+    return [name for name, source in sources.items() if source == ECHO]
 
 
 def _answers(record: Record) -> dict[str, Answer]:

@@ -1,8 +1,9 @@
 """Whether the arms' figures differ by more than one arm's boots do among themselves."""
 
 import math
+import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import NormalDist, fmean, median, variance
 
 import scipy
@@ -78,7 +79,7 @@ class _Test:
 def compare(arms: Sequence[Arm], alpha: float) -> list[Metric]:
     """Each arm against the first, by Welch's test over boots, with Holm's correction."""
     trials = [trial for arm in arms for trial in arm.counted]
-    alike = len({str([t.options.get(name) for name in TRAFFIC_OPTIONS]) for t in trials}) <= 1
+    alike = len({_traffic(trial) for trial in trials}) <= 1
     table = [_figures(arm, alike) for arm in arms]
     metrics, tests = [], []
     for key in sorted({key for figures in table for key in figures}, key=_order):
@@ -103,6 +104,11 @@ def compare(arms: Sequence[Arm], alpha: float) -> list[Metric]:
             if metric.undecided and test.boots_for_unit_t:
                 metric.boots_needed = math.ceil((z + 1) ** 2 * test.boots_for_unit_t + z**2 / 4)
     return metrics
+
+
+def _traffic(trial: Trial) -> str:
+    """A file goes by its name, as each node of a cluster has it in another folder."""
+    return re.sub(r"[^'\"]*/", "", str([trial.options.get(name) for name in TRAFFIC_OPTIONS]))
 
 
 def _order(key: tuple[str, str]) -> tuple[float, int]:
@@ -187,6 +193,9 @@ def _accuracy(first: list[Trial], second: list[Trial], scope: str) -> _Test | No
         [fmean(boot[key] for key in common) for boot in boots if common <= boot.keys()]
         for boots in arms
     ]
+    test = _Test(p, change, abs(change) >= RULES["accuracy"].least)
     if all(shares) and sum(map(len, shares)) > 2:
-        p = max(p, _welch(shares[0], shares[1], 1 / (4 * len(common)), 0, 0).p)
-    return _Test(p, change, abs(change) >= RULES["accuracy"].least)
+        over_boots = _welch(shares[0], shares[1], 1 / (4 * len(common)), 0, 0)
+        if over_boots.p > p:  # Only then would more boots help.
+            return replace(test, p=over_boots.p, boots_for_unit_t=over_boots.boots_for_unit_t)
+    return test

@@ -3,18 +3,29 @@
 The top-5 rule: where two replies part, each one's token is among the other's five likeliest.
 """
 
+import math
+from collections import Counter
 from collections.abc import Sequence
-from itertools import combinations
+from itertools import combinations, count
+from typing import NamedTuple
 
 import numpy as np
+import scipy
 from msgspec import Struct
 
 from analysis.comparison import TOP
 from analysis.experiment.trial import Answer, Arm
 from analysis.survival import as_extreme, deals
 
+LEAST_LOSS = 0.05  # Of the known answers. A smaller one is for the test of accuracy to judge.
 NEAR_TIE = 0.5  # Nats. Rounding alone has parted replies at 0.3.
-AGREES, ILL_CONDITIONED, DIFFERS = "agrees", "ill-conditioned", "differs"
+VERDICTS = DIFFERS, UNSTABLE, ILL_CONDITIONED, AGREES = (
+    "differs",
+    "unstable",
+    "ill-conditioned",
+    "agrees",
+)
+FEWEST_REPLIES = 4  # Of an arm, that are wrong or unstable, to convict it without a test.
 
 
 class Pairs(Struct):
@@ -30,12 +41,15 @@ class Prompt(Struct, kw_only=True):
     within: Pairs
     across: Pairs
     wrong_in: list[str] = []  # Arms that always miss its known answer, where another never does.
+    unstable_in: list[str] = []  # Arms whose own boots fail the rule, far from a tie.
 
 
 class Parity(Struct, kw_only=True):
     prompts: list[Prompt] = []
     p_value: float | None = None
     differs: bool = False
+    wrong_arm: str | None = None  # If known answers convict one.
+    unstable_arm: str | None = None  # If one alone cannot repeat itself.
 
     def named(self, verdict: str) -> list[Prompt]:
         return [prompt for prompt in self.prompts if prompt.verdict == verdict]
@@ -50,27 +64,47 @@ def _margin(odds: dict[str, float]) -> float | None:
     return odds[best[0]] - odds[best[1]] if len(best) > 1 else None
 
 
-def _parting(first: Answer, second: Answer) -> tuple[bool, float] | None:
-    """Whether the rule fails there, and how sure the surer one was. None if they do not part."""
+class _Asked(NamedTuple):
+    boot: int
+    arm: str
+    level: str
+    answer: Answer
+
+
+class _Parting(NamedTuple):
+    fails: bool = False
+    lead: float = 0  # Of the surer one's token over the other's.
+    margin: float = 0  # The lesser of their top-two margins there.
+
+
+def _parting(first: Answer, second: Answer) -> _Parting | None:
     for ours, theirs, our_top, their_top in zip(
         first.tokens, second.tokens, first.top, second.top, strict=False
     ):
         if ours != theirs:
             if min(len(our_top), len(their_top)) < TOP:
-                return False, 0
+                return _Parting()
             keeps = ours in _ranked(their_top)[:TOP] and theirs in _ranked(our_top)[:TOP]
             sides = (our_top, theirs), (their_top, ours)
             leads = [max(top.values()) - top.get(other, min(top.values())) for top, other in sides]
-            return not keeps, max(leads)
+            return _Parting(not keeps, max(leads), min(_margin(top) or 0 for top, _ in sides))
     return None
 
 
-def compare(arms: Sequence[Arm], alpha: float) -> Parity:
+def boots_needed(alpha: float) -> int:
+    """An arm, at which a prompt that fails across arms alone is no chance."""
+    return next(boots for boots in count(2) if 2 / math.comb(2 * boots, boots) <= alpha)
+
+
+def compare(arms: Sequence[Arm], alpha: float, answers_alpha: float) -> Parity:
     boots = [(arm.name, trial) for arm in arms for trial in arm.counted]
     failures, parity = np.zeros((len(boots), len(boots))), Parity()
-    for key in dict.fromkeys(key for _, trial in boots for key in trial.answers):
-        answers = {n: (arm, t.answers[key]) for n, (arm, t) in enumerate(boots) if key in t.answers}
-        prompt, failed = _judge(answers)
+    asked: dict[str, list[_Asked]] = {}
+    for number, (arm, trial) in enumerate(boots):
+        for key, answer in trial.answers.items():
+            text, _, level = key.partition("/")
+            asked.setdefault(text, []).append(_Asked(number, arm, level, answer))
+    for prompt, failed in map(_judge, asked.values()):
         if prompt.within.compared or prompt.across.compared or prompt.wrong_in:
             parity.prompts.append(prompt)
             for pair in failed:
@@ -87,31 +121,62 @@ def compare(arms: Sequence[Arm], alpha: float) -> Parity:
         # Few boots leave the test no small p-value, but no rounding fails half of the prompts.
         broken = sum(prompt.across.failed > 0 for prompt in parity.named(DIFFERS))
         parity.differs = broken >= max(2, compared / 2) or (broken > 0 and parity.p_value <= alpha)
-    parity.prompts.sort(key=lambda prompt: (DIFFERS, ILL_CONDITIONED, AGREES).index(prompt.verdict))
+    parity.wrong_arm = _wrong_arm(parity.prompts, arms, answers_alpha)
+    parity.unstable_arm = _unstable_arm(parity.prompts, arms, compared)
+    parity.differs |= bool(parity.wrong_arm or parity.unstable_arm)
+    parity.prompts.sort(key=lambda prompt: VERDICTS.index(prompt.verdict))
     return parity
 
 
-def _judge(answers: dict[int, tuple[str, Answer]]) -> tuple[Prompt, list[tuple[int, int]]]:
+def _wrong_arm(prompts: list[Prompt], arms: Sequence[Arm], alpha: float) -> str | None:
+    """Rounding flips answers both ways, and few of them. A sign test, or most of them lost."""
+    flipped = [prompt for prompt in prompts if prompt.wrong_in]
+    answers = (pair for arm in arms for trial in arm.counted for pair in trial.answers.items())
+    known = {key.partition("/")[0] for key, answer in answers if answer.right}
+    for arm in arms:
+        lost = sum(arm.name in prompt.wrong_in for prompt in flipped)
+        if lost * len(arm.counted) < FEWEST_REPLIES or lost < LEAST_LOSS * len(known):
+            continue
+        p = len(arms) * scipy.special.bdtr(len(flipped) - lost, len(flipped), 0.5)
+        if p <= alpha or len(flipped) == lost > max(1, len(known) / 2):
+            return arm.name
+    return None
+
+
+def _unstable_arm(prompts: list[Prompt], arms: Sequence[Arm], compared: int) -> str | None:
+    wavering = Counter(arm for prompt in prompts for arm in prompt.unstable_in)
+    if len(wavering) != 1 or any(len(arm.counted) < 2 for arm in arms):
+        return None
+    ((arm, times),) = wavering.items()
+    return arm if times >= max(FEWEST_REPLIES, compared / 2) else None
+
+
+def _judge(answers: list[_Asked]) -> tuple[Prompt, list[tuple[int, int]]]:
     """Also the pairs of boots that failed the rule clearly."""
     within, across, failed, sure_across = Pairs(), Pairs(), [], 0
-    for (a, (arm, first)), (b, (other, second)) in combinations(answers.items(), 2):
-        if first.tokens and second.tokens:
+    unstable = set[str]()
+    for (a, arm, level, first), (b, other, other_level, second) in combinations(answers, 2):
+        if first.tokens and second.tokens and level == other_level:
             pairs = within if arm == other else across
             pairs.compared += 1
             if parting := _parting(first, second):
                 pairs.parted += 1
-                pairs.failed += parting[0]
-                if parting[0] and parting[1] > NEAR_TIE:
+                pairs.failed += parting.fails
+                if parting.fails and parting.margin > NEAR_TIE and arm == other:
+                    unstable.add(arm)
+                if parting.fails and parting.lead > NEAR_TIE:
                     failed.append((a, b))
                     sure_across += arm != other
     marks: dict[str, set[bool | None]] = {}
-    for arm, answer in answers.values():
+    for _, arm, _, answer in answers:
         marks.setdefault(arm, set()).add(answer.right)
     wrong = [arm for arm in marks if marks[arm] == {False} and {True} in marks.values()]
-    margins = [_margin(odds) for _, answer in answers.values() for odds in answer.top]
+    margins = [_margin(odds) for *_, answer in answers for odds in answer.top]
     smallest = min((margin for margin in margins if margin is not None), default=None)
     if sure_across and not within.failed:
         verdict = DIFFERS
+    elif unstable:
+        verdict = UNSTABLE
     elif (
         within.failed
         or across.failed
@@ -120,13 +185,13 @@ def _judge(answers: dict[int, tuple[str, Answer]]) -> tuple[Prompt, list[tuple[i
         verdict = ILL_CONDITIONED
     else:
         verdict = AGREES
-    text = next(iter(answers.values()))[1].prompt
     prompt = Prompt(
-        prompt=text,
+        prompt=answers[0].answer.prompt,
         verdict=verdict,
         smallest_margin=smallest,
         within=within,
         across=across,
         wrong_in=wrong,
+        unstable_in=sorted(unstable),
     )
     return prompt, failed

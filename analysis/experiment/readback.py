@@ -19,6 +19,7 @@ class Readback:
     voids: list[str] = field(default_factory=list)  # Why the arms are not what was asked.
     unused: list[str] = field(default_factory=list)  # Features that were on, and did nothing.
     cautions: list[str] = field(default_factory=list)
+    echoes: list[str] = field(default_factory=list)  # Cautions, unless the arms prove to differ.
 
     @property
     def differing(self) -> list[str]:
@@ -67,6 +68,11 @@ def _check(name: str, arms: Sequence[Arm], found: Readback) -> None:
         found.cautions.append(
             f"The server does not state its {label(name)} in {', '.join(silent)}, so the flag is "
             "taken on trust."
+        )
+    if any(name in trial.echoed for arm in arms if arm.asks.get(name) for trial in arm.counted):
+        found.echoes.append(
+            f"The server's log only repeats the {label(name)} that was asked for. With --env "
+            "VLLM_SERVER_DEV_MODE=1, vLLM states what it runs with."
         )
     alone = all(arm.understood and arm.asks.keys() <= {name} for arm in arms)
     if alone and not silent and name not in found.differing and len({a.given for a in arms}) > 1:

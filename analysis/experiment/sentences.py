@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from analysis import survival
 from analysis.experiment.metrics import RULES, Metric
-from analysis.experiment.parity import DIFFERS, ILL_CONDITIONED, Parity
+from analysis.experiment.parity import DIFFERS, ILL_CONDITIONED, UNSTABLE, Parity
 from analysis.experiment.readback import Readback
 from analysis.experiment.result import Combined
 from analysis.experiment.target import Finding, TargetTest
@@ -16,6 +16,7 @@ from analysis.figures import ALONE, TRAFFIC
 from analysis.survival import Life
 from analysis.wording import FEATURES, between, counted, fault_name, joined, p_value
 
+DIED_FIRST = "Most died of another fault first."
 WORTH_FOLLOWING = 0.03  # The p-value of a fault that was not the target.
 
 
@@ -51,25 +52,26 @@ def _record(lives: list[Life], where: str = "") -> str:
 def rate(test: TargetTest) -> str:
     (lives,) = test.lives.values()
     if test.finding is Finding.ABSENT:
-        return f"Inconclusive: the {fault_name(test.target)} showed in {_record(lives)}."
+        return f"Inconclusive: the {test.name} showed in {_record(lives)}."
     return (
-        f"The {fault_name(test.target)} struck {_record(lives)}, or once in "
+        f"The {test.name} struck {_record(lives)}, or once in "
         f"{survival.tokens_a_fault(lives):,.0f} generated tokens."
     )
 
 
-def on_fault(test: TargetTest, switch: Feature | None, needed: int | None) -> str:
-    fault, p = fault_name(test.target), f"p = {p_value(test.p)}"
+def on_fault(test: TargetTest, switch: Feature | None, needed: int | None, cut_short: bool) -> str:
+    """`cut_short` says that other faults ended most boots."""
+    fault, p = test.name, f"p = {p_value(test.p)}"
     records = [_record(lives, _where(arm, switch)) for arm, lives in test.lives.items()]
     worst, *_, best = test.lives
     if test.finding is Finding.ABSENT:
         return (
             f"Inconclusive: no boot showed the {fault} that was followed, so the arms cannot be "
-            "told apart by it. Raise --tokens or --boots."
+            f"told apart by it. {DIED_FIRST if cut_short else 'Raise --tokens or --boots.'}"
         )
+    every = "Both arms fail" if len(records) == 2 else "All arms fail"
+    cause = switch.name if switch else "what sets them apart"
     if test.finding is Finding.ALL_FAIL:
-        every = "Both arms fail" if len(records) == 2 else "All arms fail"
-        cause = switch.name if switch else "what sets them apart"
         slight = test.p <= test.alpha
         aside = "the shift in tokens is too small to count" if slight else p
         return (
@@ -77,13 +79,18 @@ def on_fault(test: TargetTest, switch: Feature | None, needed: int | None) -> st
             f"{aside}."
         )
     against = f"{joined(records[:-1])}, against {records[-1]}"
+    more = (
+        f"It would take {_more(test, needed)}, if they go as these did."
+        if needed
+        else f"A gap this small would take over {survival.MOST_BOOTS} boots an arm."
+    )
+    if test.finding is Finding.UNEVEN:
+        return (
+            f"{every}, so {cause} is not the cause of the {fault}: it struck {against}. Whether "
+            f"it changes how soon is undecided ({p}). {more}"
+        )
     if test.finding is Finding.UNDECIDED:
         about = f" as to {switch.name}" if switch else ""
-        more = (
-            f"It would take {_more(test, needed)}, if they go as these did."
-            if needed
-            else f"A gap this small would take over {survival.MOST_BOOTS} boots an arm."
-        )
         return (
             f"Inconclusive: the {fault} struck {against}, which proves little{about} ({p}). {more}"
         )
@@ -103,7 +110,7 @@ def _more(test: TargetTest, needed: int) -> str:
 
 
 def beside_fault(test: TargetTest, result: Combined) -> list[str]:
-    fault, (worst, *_, best), lines = fault_name(test.target), test.lives, []
+    fault, (worst, *_, best), lines = test.name, test.lives, []
     if len(test.lives) > 2 and result.arms_differ:
         first = next(arm.name for arm in result.arms if arm.faulted)
         for arm in (arm.name for arm in result.arms if arm.boots and arm.name != first):
@@ -119,18 +126,22 @@ def beside_fault(test: TargetTest, result: Combined) -> list[str]:
                 shift = ", though it comes later" if later else ", and it comes sooner"
                 how = f"does not stop the {fault}" + shift * (p <= test.alpha)
             lines.append(f"Against {first}, {arm} {how} (p = {p_value(p)}).")
+    if test.finding is Finding.ALL_FAIL and not test.steady:
+        lines.append("These boots are too few, or vary too much, to rule out a shift in its rate.")
     if test.faults(worst) and not test.faults(best):
         usual = survival.tokens_a_fault(test.lives[worst])
         clean = sum(life.tokens for life in test.lives[best])
         luck = math.exp(-clean / max(1, usual))
         lines.append(
-            f"At the rate of {worst}, one in {usual:,.0f} tokens, {clean:,} clean tokens come by "
+            f"At the rate of {worst}, one in {usual:,.0f} tokens, {clean:,} without one come by "
             f"luck {luck:.0%} of the time; {math.ceil(RULE_OF_THREE * usual):,} would bring that "
             "to 5%."
-            if luck > 0.05
-            else f"The {clean:,} clean tokens of {best} rule out, at 95%, more than one {fault} in "
+            if luck >= 0.055
+            else f"The {clean:,} tokens of {best} rule out, at 95%, more than one {fault} in "
             f"{clean / RULE_OF_THREE:,.0f} tokens there; {worst} has one in {usual:,.0f}."
         )
+    if len(pooled := [f"`{each.signature}`" for each in result.faults if each.target]) > 1:
+        lines.append(f"Counted as one {fault}: {joined(pooled[:5])}. --fault follows one alone.")
     for other in result.faults:
         if not other.target:
             boots = joined([f"{a.name} {other.boots[a.name]} of {a.boots}" for a in result.arms])
@@ -157,7 +168,7 @@ def unreached(test: TargetTest, arms: Sequence[Arm]) -> list[str]:
     seen = [trial.showing(test.target) for arm in arms for trial in arm.counted]
     least = min((fault.position or 0 for fault in seen if fault), default=0)
     return [
-        f"The {fault_name(test.target)} always came past context position {least:,}, and "
+        f"The {test.name} always came past context position {least:,}, and "
         f"{arm.name} got no further than {longest:,}."
         for arm in arms
         if not test.faults(arm.name)
@@ -171,7 +182,7 @@ def uncounted(arms: Sequence[Arm]) -> list[str]:
         for verdict, words in ((UNREADY, "never became ready"), ("inconclusive", "proved nothing")):
             if left := [trial for trial in arm.trials if trial.verdict == verdict]:
                 lines.append(
-                    f"{counted(len(left), 'boot')} of {arm.name} {words}, and count as neither "
+                    f"{counted(len(left), 'boot')} of {arm.name} {words}, which is neither "
                     f"clean nor a fault: {left[-1].sentence.partition(': ')[2]}"
                 )
     return lines
@@ -203,6 +214,26 @@ def by_strength(metrics: Sequence[Metric]) -> list[Metric]:
 
 
 def parted(parity: Parity) -> str:
+    if parity.wrong_arm:
+        return _misses(parity, parity.wrong_arm)
+    if parity.unstable_arm:
+        return _wavers(parity, parity.unstable_arm)
+    return _fail_across(parity)
+
+
+def _misses(parity: Parity, arm: str) -> str:
+    count = sum(arm in prompt.wrong_in for prompt in parity.prompts)
+    return f"{arm} always misses {counted(count, 'known answer')} that others always get"
+
+
+def _wavers(parity: Parity, arm: str) -> str:
+    count = sum(arm in prompt.unstable_in for prompt in parity.prompts)
+    return (
+        f"the boots of {arm} answer {counted(count, 'prompt')} unlike each other, far from any tie"
+    )
+
+
+def _fail_across(parity: Parity) -> str:
     return (
         f"{len(parity.named(DIFFERS))} of {counted(len(parity.prompts), 'prompt')} fail the top-5 "
         "rule across arms, and in no pair within one"
@@ -221,20 +252,19 @@ def on_parity(parity: Parity | None) -> list[str]:
         return []
     lines = []
     if parity.named(DIFFERS):
-        lines.append(f"Parity: {parted(parity)}{', which may be chance' * (not parity.differs)}.")
-    elif parity.p_value is not None:
+        doubt = ", which may be chance" * (not parity.differs)
+        lines.append(f"Parity: {_fail_across(parity)}{doubt}.")
+    elif parity.p_value is not None and not parity.named(UNSTABLE):
         lines.append(f"Parity holds on {counted(len(parity.prompts), 'prompt')}.")
     if ill := parity.named(ILL_CONDITIONED):
         lines.append(
             f"Ill-conditioned, and no regression: {counted(len(ill), 'prompt')} whose replies "
-            "part at a near tie, or within one arm."
+            "part at a near tie."
         )
     for arm in dict.fromkeys(arm for prompt in parity.prompts for arm in prompt.wrong_in):
-        count = sum(arm in prompt.wrong_in for prompt in parity.prompts)
-        lines.append(
-            f"Every boot of {arm} misses {counted(count, 'known answer')} that another arm "
-            "always gets."
-        )
+        lines.append(f"Known answers: {_misses(parity, arm)}.")
+    for arm in dict.fromkeys(arm for prompt in parity.prompts for arm in prompt.unstable_in):
+        lines.append(f"Unstable: {_wavers(parity, arm)}.")
     return lines
 
 
@@ -247,11 +277,13 @@ def on_figures(result: Combined, switch: Feature | None) -> str:
     if found:
         more = f", and {counted(len(found) - 1, 'other figure')} too" * (len(found) > 1)
         return f"{lead}: {change(found[0])}{more}."
-    if undecided := by_strength([metric for metric in result.metrics if metric.undecided]):
-        return (
-            f"Inconclusive: {change(undecided[0])}, which may be chance. It would take about "
-            f"{result.boots_needed} boots an arm."
+    if result.verdict == "inconclusive":
+        undecided = by_strength([metric for metric in result.metrics if metric.undecided])
+        what = change(undecided[0]) if undecided else parted(result.parity)
+        more = (
+            f"about {result.boots_needed} boots an arm" if result.boots_needed else "more prompts"
         )
+        return f"Inconclusive: {what}, which may be chance. It would take {more}."
     boots = sum(arm.boots for arm in result.arms)
     clean = f"{counted(boots, 'boot')} and {result.generated_tokens:,} generated tokens"
     if len(result.arms) == 1:

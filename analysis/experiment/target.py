@@ -9,17 +9,19 @@ from analysis import survival
 from analysis.experiment.trial import Arm, signatures
 from analysis.incidents import severity
 from analysis.survival import Life
+from analysis.wording import fault_name
 
 COMMON = 3  # Boots in which a second signature must show to be tested as well.
 MOST_CANDIDATES = 3
 LEAST_RATIO = 1.5  # Where every boot fails, a smaller shift in tokens may be the traffic's.
 MOSTLY = 0.8
-UNREMARKABLE = 0.2  # A p-value.
+ALIKE = 2  # Rates within this ratio.
 
 
 class Finding(Enum):
     DIFFER = auto()
-    ALL_FAIL = auto()
+    ALL_FAIL = auto()  # And about as soon.
+    UNEVEN = auto()  # All fail, and one may do so sooner.
     UNDECIDED = auto()
     ABSENT = auto()
 
@@ -27,6 +29,7 @@ class Finding(Enum):
 @dataclass(frozen=True)
 class TargetTest:
     target: tuple[str, ...]
+    name: str  # Of that fault, in words.
     finding: Finding
     p: float
     alpha: float
@@ -35,6 +38,13 @@ class TargetTest:
 
     def faults(self, arm: str) -> int:
         return sum(life.faulted for life in self.lives[arm])
+
+    @property
+    def steady(self) -> bool:
+        """Whether the boots agree so well that a much higher rate in one arm would have shown."""
+        lives = [life for arm in self.lives.values() for life in arm]
+        tokens = [life.tokens for life in lives]
+        return all(life.faulted for life in lives) and max(tokens) < ALIKE * min(tokens)
 
     def boots_needed(self, alpha: float) -> int | None:
         worst, *_, best = self.lives.values()
@@ -65,7 +75,10 @@ def test(arms: Sequence[Arm], targets: Sequence[tuple[str, ...]], alpha: float) 
     ranked = sorted(arms, key=lambda arm: survival.tokens_a_fault(arm.lives(target)))
     lives = {arm.name: arm.lives(target) for arm in ranked}
     pairs = {(a, b): survival.log_rank([lives[a], lives[b]]) for a, b in combinations(lives, 2)}
-    return TargetTest(target, _finding(list(lives.values()), p, alpha), p, alpha, lives, pairs)
+    name = fault_name(target, signatures(trial for arm in arms for trial in arm.counted))
+    return TargetTest(
+        target, name, _finding(list(lives.values()), p, alpha), p, alpha, lives, pairs
+    )
 
 
 def _finding(arms: list[list[Life]], p: float, alpha: float) -> Finding:
@@ -76,6 +89,6 @@ def _finding(arms: list[list[Life]], p: float, alpha: float) -> Finding:
     slight = min(shares) == 1 and max(rates) < LEAST_RATIO * min(rates)
     if p <= alpha and not slight:
         return Finding.DIFFER
-    if min(shares) >= MOSTLY or (min(shares) > 0 and p > UNREMARKABLE):
+    if max(rates) < ALIKE * min(rates) and min(map(len, arms)) >= COMMON:
         return Finding.ALL_FAIL
-    return Finding.UNDECIDED
+    return Finding.UNEVEN if min(shares) >= MOSTLY else Finding.UNDECIDED

@@ -43,6 +43,7 @@ class Trial(Struct, kw_only=True):
     exposure: Exposure
     checks: list[Result] = []
     settings: dict[str, Any] = {}  # As the server stated them.
+    echoed: list[str] = []  # Those of them that it only repeated from its command line.
     options: dict[str, Any] = {}
     figures: list[Figure] = []
     answers: dict[str, Answer] = {}  # By a hash of the request.

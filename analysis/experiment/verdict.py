@@ -12,8 +12,10 @@ from analysis.experiment.contrast import contrast
 from analysis.experiment.journal import BOOTS, PILOT, Boot, Journal
 from analysis.experiment.loading import load, trial_of
 from analysis.experiment.result import Combined
-from analysis.experiment.trial import UNREADY, Arm, Trial
+from analysis.experiment.target import COMMON
+from analysis.experiment.trial import UNREADY, Arm, Trial, signatures
 from analysis.exposure import Exposure
+from analysis.incidents import severity
 from analysis.record import Record, RecordError
 from analysis.wording import counted
 
@@ -58,21 +60,38 @@ class Experiment:
         for arm, pilots in zip(arms, self.arms(pilots=True), strict=True):
             arm.trials[:0] = [trial for trial in pilots.trials if trial.verdict == UNREADY]
         finished = journal.looks and journal.judged == len(journal.boots)
-        result = contrast(arms, followed or journal.target, journal.looks - bool(finished))
+        result = contrast(arms, followed or self._target(arms), journal.looks - bool(finished))
+        boots = (
+            f"{sum(a.boots for a in result.arms)} of {counted(journal.planned * len(arms), 'boot')}"
+        )
         if not finished:
             # To stop at a lucky moment and take the verdict would spend error that is not counted.
             result.details[:0] = [f"So far: {result.sentence}"] * all(arm.counted for arm in arms)
             result.verdict, result.arms_differ, result.boots_needed = "inconclusive", False, None
             result.sentence = (
-                f"Inconclusive: it was interrupted after {sum(a.boots for a in result.arms)} of "
-                f"{counted(journal.planned * len(arms), 'boot')}. The same command with this --out "
+                f"Inconclusive: it stopped after {boots}. The same command with this --out "
                 "resumes it."
             )
+        elif any(len(arm.trials) < journal.planned for arm in arms):
+            result.cautions.append(f"It stopped after {boots}.")
         return result
+
+    def _target(self, arms: Sequence[Arm]) -> Sequence[str]:
+        """The pilot's choice gives way if it never showed again, or to a worse and common fault.
+
+        That is decided blind to the arms, so it costs no error.
+        """
+        chosen, trials = self.journal.target, [trial for arm in arms for trial in arm.counted]
+        if not chosen or self.journal.options.get("fault") or not (seen := signatures(trials)):
+            return chosen
+        common = sum(trial.showing(seen[:1]) is not None for trial in trials) >= COMMON
+        outranked = common and severity(seen[0]) < severity(chosen[0])
+        return () if outranked or not any(trial.showing(chosen) for trial in trials) else chosen
 
     def conclude(self, followed: Sequence[str] = ()) -> Combined:
         result = self.judge(followed)
-        _add_correlations(result, self.arms(), self.folder, by_flags=not self.journal.versions)
+        by_flags = result.arms_differ and not self.journal.versions
+        _add_correlations(result, self.arms(), self.folder, by_flags)
         return result
 
 
@@ -86,7 +105,11 @@ def judge_together(trials: Sequence[Trial], out: Path, followed: Sequence[str]) 
     trials = [replace(t, folder=os.path.relpath(t.folder, out.resolve())) for t in trials]
     arms = grouping.into_arms(trials)
     result = contrast(arms, followed, extends=False)
+    for arm in arms:
+        if len(commands := {grouping.command(trial) for trial in arm.trials}) > 1:
+            result.cautions.append(f"{len(commands)} different commands are pooled in {arm.name}.")
     if len(arms) > 1:
+        result.details += [f"{arm.name}: {arm.given}" for arm in arms if arm.given]
         result.cautions.append(
             "These runs were not interleaved by `repro ab`, so whatever else changed between the "
             "groups is mixed in."
@@ -98,6 +121,7 @@ def judge_together(trials: Sequence[Trial], out: Path, followed: Sequence[str]) 
 def _add_correlations(result: Combined, arms: Sequence[Arm], base: Path, by_flags: bool) -> None:
     targets = [result.target] if result.target else []
     targets += [(fault.signature,) for fault in result.faults if not fault.target]
+    seen = [fault.signature for fault in result.faults]
     for target in targets[:3]:
         # Where the fault never shows, a clean request is no evidence about its trigger.
         prone = [arm for arm in arms if any(trial.showing(target) for trial in arm.counted)]
@@ -110,4 +134,4 @@ def _add_correlations(result: Combined, arms: Sequence[Arm], base: Path, by_flag
             [(t.settings, t.life(target)) for arm in arms for t in arm.counted] if by_flags else []
         )
         if runs:
-            result.correlations.append(correlate(runs, target, boots))
+            result.correlations.append(correlate(runs, target, boots, seen))

@@ -6,6 +6,7 @@ import signal
 import time
 import traceback
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -109,20 +110,22 @@ def bisect(
         else:
             if len(versions or ()) < 2:
                 raise click.UsageError("--versions needs a good version and a bad one at least.")
+            if len({*(versions or ())}) < len(versions or ()):
+                raise click.UsageError("--versions has one of them twice.")
             if PLACEHOLDER not in str([build, options.launch, *options.env, *options.flags]):
                 raise click.UsageError(f"Put {PLACEHOLDER} in --launch, --build or --env.")
             recipe, found = Build("", build), [Version(name) for name in versions or ()]
     names = [version.name for version in found]
     own = {
-        "build": build and redactor(options)(build),
+        "build": build and redactor(options, build)(build),
         "versions": names if versions else [names[0], names[-1]],
     }
 
     def work(session: "Session") -> None:
-        most = max_boots or len(session.journal.boots) + BISECT_BOOTS
+        most = len(session.journal.boots) + (max_boots or BISECT_BOOTS)
         Bisection(session, options, found, recipe).run(most)
 
-    _conduct("bisect", options, own, means, work)
+    _conduct("bisect", options, own, replace(means, one_a_node=recipe.installs), work)
 
 
 def _split(given: dict[str, Any]) -> "tuple[Options, Means]":
@@ -191,6 +194,6 @@ def _conduct(
     again, advice = f"--out {shlex.quote(str(experiment.folder))}", ""
     if result.boots_needed:
         advice = f"To extend it, repeat the command with {again} --max-boots {result.boots_needed}."
-    elif "--out" in result.sentence:
-        advice = f"That is: {again}"
+    elif "this --out" in result.sentence:
+        advice = f"To go on, repeat the command with {again}."
     conclude_combined(experiment.folder, result, advice)

@@ -133,7 +133,7 @@ BISECT = [
             "to a bad one. Each replaces {version} in the commands.", type=values.NAMES),
     Grouped(VERSIONS, "--build", "Builds or installs a version. If it fails, that one is skipped.",
             metavar="COMMAND"),
-    Grouped(BOOTS, "--max-boots", "Give up after this many boots in all.  [default: 100]",
+    Grouped(BOOTS, "--max-boots", "Stop after this many further boots.  [default: 100]",
             type=click.IntRange(1, 100_000), metavar="N"),
 ]
 # fmt: on

@@ -39,10 +39,7 @@ def report(runs: tuple[Path, ...], fault: tuple[str, ...], out: Path | None) -> 
     if len(folders) == 1 and not experiments:
         conclude(folders[0])
     if len(folders) > 1 and experiments:
-        raise click.UsageError(
-            f"{experiments[0]} is an experiment. Give it alone, or its runs: "
-            f"{experiments[0] / journal.BOOTS}/*"
-        )
+        raise click.UsageError(f"{experiments[0]} is an experiment, so give it alone.")
     if out and out.exists() and not {path.name for path in out.iterdir()} <= {SUMMARY, REPORT}:
         raise click.UsageError(f"{out} holds other things. Give --out a new or empty folder.")
     with failing_clearly():

@@ -15,6 +15,8 @@ from repro.experiments.pilot import TRIES, Pilot, never_ready
 from repro.experiments.session import MARGIN, Session
 from repro.harness.options import SetupError
 
+TELLING = 4  # The fewest boots an arm that can show a difference in a fault.
+
 
 class Runner:
     def __init__(self, session: Session, setups: Sequence[Setup]) -> None:
@@ -34,6 +36,7 @@ class Runner:
         self._rounds()
         if (
             journal.planned < most
+            and not self._missing()
             and session.experiment.judge().boots_needed
             and session.has_time_for(1)
         ):
@@ -54,6 +57,8 @@ class Runner:
         while (jobs := self._missing()) and not readback.read(session.experiment.arms()).voids:
             if not self._boot(jobs):
                 session.say("There is no time for another round.")
+                if min(len(arm.counted) for arm in session.experiment.arms()) < TELLING:
+                    return  # A verdict would spend its error for nothing.
                 break
         if journal.judged < len(journal.boots):
             journal.looks, journal.judged = journal.looks + 1, len(journal.boots)

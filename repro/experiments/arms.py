@@ -1,5 +1,6 @@
 """From what the user typed to each arm's options."""
 
+import os
 import re
 import shlex
 from collections.abc import Sequence
@@ -49,7 +50,7 @@ def _setup(name: str, text: str, base: Options) -> Setup:
     rest, variables = text, []
     try:
         while match := _VARIABLE.match(rest):
-            variables += shlex.split(match[1])
+            variables += [_expanded(pair, match[1]) for pair in shlex.split(match[1])]
             rest = rest[match.end() :]
         is_command = (rest := rest.strip())[:1] not in ("", "-")
         flags = [] if is_command else shlex.split(rest)
@@ -74,6 +75,15 @@ def _setup(name: str, text: str, base: Options) -> Setup:
         understood=all(meanings) and not is_command,
     )
     return Setup(arm, options)
+
+
+def _expanded(pair: str, typed: str) -> str:
+    """As a shell would, or `PYTHONPATH=~/patched` would quietly run the stock code."""
+    if "'" in typed or "\\" in typed:
+        return pair
+    name, _, value = pair.partition("=")
+    parts = (part if '"' in typed else os.path.expanduser(part) for part in value.split(":"))  # noqa: PTH111
+    return f"{name}={os.path.expandvars(':'.join(parts))}"
 
 
 def on_and_off(base: Options, feature: str, server: str) -> list[Setup]:
@@ -102,10 +112,12 @@ def on_and_off(base: Options, feature: str, server: str) -> list[Setup]:
 
 def _without(options: Options, pattern: str, valued: bool) -> Options:
     value = rf"(?:(?:=|(?:\s|\\\n)+(?!-|\{{flags\}})){WORD})?" if valued else ""
-    flag = re.compile(rf"(?<!\S)(?:{pattern}){value}(?=[\s;&|'\"]|$)")
+    before = r"(?<!\S)" if valued else r"""(?<![^\s'"])"""  # A value's own quotes must stay whole.
+    flag = re.compile(rf"{before}(?:{pattern}){value}(?=[\s;&|'\"]|$)")
+    words = (re.sub(r"^'(-[\w.-]+=)", r"\1'", shlex.quote(word)) for word in options.flags)
     return replace(
         options,
         launch=options.launch and flag.sub("", options.launch),
-        flags=tuple(shlex.split(flag.sub("", shlex.join(options.flags)))),
+        flags=tuple(shlex.split(flag.sub("", " ".join(words)))),
         env=tuple(pair for pair in options.env if not flag.fullmatch(pair)),
     )

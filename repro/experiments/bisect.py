@@ -9,10 +9,11 @@ from msgspec.structs import replace
 from analysis.experiment.bisection import Belief
 from analysis.experiment.culprit import belief_of
 from analysis.experiment.journal import Version
-from analysis.experiment.trial import Trial, signatures
+from analysis.experiment.trial import UNREADY, Trial, signatures
 from analysis.incidents import FATAL
 from repro.experiments.builds import Build
 from repro.experiments.jobs import Done, Job
+from repro.experiments.pilot import never_ready
 from repro.experiments.session import Session, budget_for, ends_by_itself
 from repro.harness.options import Options, SetupError
 
@@ -69,12 +70,15 @@ class Bisection:
             (done,) = session.pool.run([self._job(last, len(journal.boots))])
             trial = self._note(done, last)
             if trial is None or self._belief().tries[last].skipped:
-                why = trial.sentence if trial else f"It did not build:\n{done.build_log}"
+                who = f"The bad version, {self._versions[last].short},"
+                why = f"{who} did not build:\n{done.build_log}"
+                if trial and trial.verdict == UNREADY:
+                    why = never_ready(session, who, trial)
+                elif trial:
+                    why = f"{who} cannot be judged. {trial.sentence}"
                 journal.boots.clear()  # So that the same command tries again.
                 session.save()
-                raise SetupError(
-                    f"The bad version, {self._versions[last].short}, cannot be tried. {why}"
-                )
+                raise SetupError(why)
             target = wanted or tuple(signatures([trial])[:1])
             if seen := trial.showing(target):
                 journal.target, journal.piloted = target, True

@@ -32,6 +32,11 @@ class Build:
     command: str | None = None
     repository: str | None = None
 
+    @property
+    def installs(self) -> bool:
+        """With no checkout to build in, a machine holds one version at a time."""
+        return bool(self.command and not self.repository)
+
 
 @contextlib.contextmanager
 def prepared(
@@ -41,7 +46,7 @@ def prepared(
     if build is None:
         yield options
         return
-    with _bench(workshop) as bench:
+    with _bench(workshop, build.installs) as bench:
         tree, stamp = bench / "tree" if build.repository else None, bench / "built"
         if not stamp.exists() or stamp.read_text() != build.version:
             stamp.unlink(missing_ok=True)
@@ -68,14 +73,14 @@ def _in_version(command: str | None, version: str, tree: Path | None) -> str | N
 
 
 @contextlib.contextmanager
-def _bench(workshop: Path) -> Iterator[Path]:
+def _bench(workshop: Path, only_one: bool) -> Iterator[Path]:
     """The first folder that no other boot on this machine is using. Builds in it accumulate."""
     for number in count():
         bench = workshop / str(number)
         bench.mkdir(parents=True, exist_ok=True)
         with (bench / "lock").open("w") as lock:
             try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                fcntl.flock(lock, fcntl.LOCK_EX | (0 if only_one else fcntl.LOCK_NB))
             except BlockingIOError:
                 continue
             yield bench

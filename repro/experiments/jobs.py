@@ -16,6 +16,7 @@ from analysis import report
 from repro.experiments.builds import Build, BuildError, prepared
 from repro.experiments.worker import INTERRUPTED, REFUSED
 from repro.harness.options import Options, SetupError
+from repro.harness.run import redactor
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,8 @@ def run_here(
             built = time.monotonic()
             _soak(replace(options, out=str(folder)), environment)
     except BuildError as error:
-        return Done(job, None, 0, time.monotonic() - began, str(error))
+        redact = redactor(job.options, job.build.command if job.build else None)
+        return Done(job, None, 0, time.monotonic() - began, redact(str(error)))
     report.build(folder)  # Here, where its libraries are loaded once for all boots.
     return Done(job, folder, time.monotonic() - built, built - began)
 

@@ -9,10 +9,11 @@ from analysis.experiment.journal import PILOT
 from analysis.experiment.trial import UNREADY, Trial, signatures
 from analysis.incidents import FATAL, severity
 from analysis.record import Record
+from analysis.summary import MIN_TOKENS
 from repro.experiments import switches
 from repro.experiments.arms import Setup
 from repro.experiments.jobs import Job
-from repro.experiments.session import Session, budget_for, ends_by_itself
+from repro.experiments.session import LEAST_TOKENS, Session, budget_for, ends_by_itself
 from repro.harness.options import Options, SetupError
 
 TRIES = 3  # To get one boot ready.
@@ -67,7 +68,7 @@ class Pilot:
                 journal.tokens = budget_for(self._time_the_fault(*slowest))
             else:
                 lengths = [self._worthwhile(trial) for trial in trials if trial.whole]
-                journal.tokens = min(lengths, default=0) // 100 * 100 or budget_for(0)
+                journal.tokens = min(lengths, default=0) // 100 * 100 or LEAST_TOKENS
         journal.piloted = True
         session.save()
 
@@ -99,14 +100,25 @@ class Pilot:
 
     def _worthwhile(self, trial: Trial) -> int:
         """With no fault to wait for, a boot's traffic need not last much longer than its start."""
-        record, tokens = Record(self._session.experiment.folder / trial.folder), budget_for(0)
+        session, whole = self._session, trial.exposure.generated_tokens
+        record = Record(session.experiment.folder / trial.folder)
         ready = next((e.t for e in record.events() if e.kind == "ready"), record.info.origin)
-        end = ready + max(UNFAULTED_SECONDS, 2 * (ready - record.info.origin))
-        for sample in record.samples():
-            if sample.source == "traffic" and sample.t <= end:
-                tokens = max(tokens, int(sample.values.get("generated", 0)))
-        whole = trial.exposure.generated_tokens
-        return whole if ready + trial.exposure.seconds <= end else min(tokens, whole)
+        start_up = ready - record.info.origin
+
+        def tokens_in(seconds: float) -> int:
+            if seconds >= trial.exposure.seconds:
+                return whole
+            samples = (
+                s for s in record.samples() if s.source == "traffic" and s.t <= ready + seconds
+            )
+            return max((int(sample.values.get("generated", 0)) for sample in samples), default=0)
+
+        usual = max(LEAST_TOKENS, tokens_in(max(UNFAULTED_SECONDS, 2 * start_up)))
+        each = (
+            session.seconds_left * session.pool.width / (self._journal.planned * len(self._setups))
+        )
+        # Under --max-time, half of a boot's share is left to its benchmark and its closing.
+        return max(2 * MIN_TOKENS, min(usual, tokens_in(each / 2 - start_up)))
 
     def _boot(self, setup: Setup, number: int, options: Options) -> Trial:
         session, name = self._session, setup.arm.name

@@ -68,7 +68,7 @@ class InTurn(Pool):
 def open_pool(
     folder: Path, say: Say, ray: str | None, gpus: int | None, one_a_node: bool = False
 ) -> contextlib.AbstractContextManager[Pool]:
-    """`one_a_node` is for servers with a fixed port."""
+    """`one_a_node` is for servers with a fixed port, or one install for the whole machine."""
     if ray is None:
         if gpus is not None:
             raise SetupError("--gpus-per-boot needs --ray. Without it, boots run in turn.")

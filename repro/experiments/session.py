@@ -19,7 +19,7 @@ from msgspec.structs import replace
 
 from analysis.experiment import journal as journals
 from analysis.experiment.journal import BOOTS, JOURNAL, PILOT, Boot, Journal
-from analysis.experiment.trial import Trial
+from analysis.experiment.trial import Trial, signatures
 from analysis.experiment.verdict import Experiment
 from analysis.record import RecordError
 from analysis.recorder import write_json
@@ -30,7 +30,7 @@ from repro.experiments.pool import Pool, Say, open_pool
 from repro.experiments.remote import read_inputs
 from repro.harness import selection
 from repro.harness.options import Options
-from repro.harness.run import new_folder, public, redactor
+from repro.harness.run import new_folder, public
 
 PILOT_TOKENS = 20_000
 MARGIN = 5  # A boot's budget, in the pilot's tokens to the fault.
@@ -46,6 +46,7 @@ class Means:
     max_time: float | None = None
     ray: str | None = None
     gpus_per_boot: int | None = None
+    one_a_node: bool = False
 
 
 def budget_for(tokens_to_fault: float) -> int:
@@ -101,14 +102,21 @@ class Session:
             node=done.node,
             seconds=round(done.seconds, 1),
             build_seconds=round(done.build_seconds, 1),
-            build_log=redactor(done.job.options)(done.build_log),
+            build_log=done.build_log,
         )
         self.journal.boots.append(boot)
         self.save()
         trial = self.experiment.trial(boot) if boot.folder else None
         if title:
-            self.say(f"{title}: {trial.sentence if trial else 'It did not build, and is skipped.'}")
+            self.say(f"{title}: {self._outcome(trial)}")
         return trial
+
+    def _outcome(self, trial: Trial | None) -> str:
+        if trial is None:
+            return "It did not build, and is skipped."
+        target, seen = self.journal.target, signatures([trial])
+        aside = seen and target and not trial.showing(target)
+        return f"{trial.sentence} That is another fault: `{seen[0]}`." if aside else trial.sentence
 
     def run_one(self, job: Job, arm: str, number: int, title: str) -> Trial | None:
         (done,) = self.pool.run([job])
@@ -182,10 +190,8 @@ def held(folder: Path, name: str, fresh: object) -> Iterator[None]:
 
 @contextlib.contextmanager
 def running(experiment: Experiment, options: Options, means: Means, say: Say) -> Iterator[Session]:
-    journal, fixed_port = experiment.journal, options.url is not None
+    journal, alone = experiment.journal, means.one_a_node or options.url is not None
     verb = f"Resuming after {len(journal.boots)} boots in" if journal.boots else "Recording to"
     say(f"{verb} {experiment.folder}, seed {journal.seed}.")
-    with open_pool(
-        experiment.folder / BOOTS, say, means.ray, means.gpus_per_boot, fixed_port
-    ) as pool:
+    with open_pool(experiment.folder / BOOTS, say, means.ray, means.gpus_per_boot, alone) as pool:
         yield Session(experiment, pool, means, say)

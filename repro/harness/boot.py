@@ -79,6 +79,9 @@ class Boot:
         self._server.gather()
         if await self._run.wait(float("inf"), self._died):
             words, how = describe_exit(self._server.poll() or 0)
+            if not how.startswith("SIG"):
+                for log in self._observers.logs:
+                    log.explain_exit()
             self._run.add(Event("process", "exit", f"The server {words}.", {"how": how}))
 
     async def stop(self) -> None:

@@ -43,7 +43,7 @@ def new_folder(command: str) -> Path:
     return folder
 
 
-def redactor(options: Options) -> Redactor:
+def redactor(options: Options, other_command: str | None = None) -> Redactor:
     inherited = [v for name, v in os.environ.items() if SECRET_NAME.search(name) and len(v) > 11]
     # A header of the user's may be a secret under any name, but "application/json" is not one.
     headers = [
@@ -52,7 +52,7 @@ def redactor(options: Options) -> Redactor:
         if value.strip() and name.lower() not in ("accept", "content-type", "user-agent", "host")
     ]
     commands = [options.launch, options.stop, options.log_cmd, options.kernel_log_cmd, options.url]
-    commands += [" ".join(options.flags), *options.env]
+    commands += [" ".join(options.flags), *options.env, other_command]
     return Redactor([*headers, *inherited], filter(None, commands))
 
 

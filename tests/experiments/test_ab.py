@@ -5,6 +5,7 @@ import re
 import signal
 
 import psutil
+import pytest
 
 from tests.experiments.commands import (
     LAUNCH,
@@ -18,6 +19,7 @@ from tests.experiments.commands import (
 from tests.running import all_gone, finish, repro, soak, until
 
 
+@pytest.mark.long
 def test_an_experiment_is_interrupted_resumed_and_extended(tmp_path):
     out = tmp_path / "out"
     # Both arms have a second bug, and the third boot of the cured arm does not come up.
@@ -28,7 +30,7 @@ def test_an_experiment_is_interrupted_resumed_and_extended(tmp_path):
         tree = until(lambda: psutil.Process(process.pid).children(recursive=True), process)
         process.send_signal(signal.SIGINT)
         status, summary, _ = finish(process, out)
-    assert status == 3 and "it was interrupted" in summary["sentence"] and all_gone(tree)
+    assert status == 3 and "it stopped after" in summary["sentence"] and all_gone(tree)
     kept = journal(out)["boots"]
     assert "differs from this one in: tokens" in refusal("ab", "--out", out, "--tokens", 9, *given)
 
@@ -52,12 +54,21 @@ def test_an_experiment_is_interrupted_resumed_and_extended(tmp_path):
         assert finish(process, moved)[:2] == (1, summary)
 
 
+def test_too_little_time_gives_no_verdict_and_spends_no_error(tmp_path):
+    given = (*LAUNCH, "--b", "X=1", "--tokens", 600, "--workload", "revisit", "--max-time", "1s")
+    status, summary, _ = experiment("ab", tmp_path, *given)
+    assert status == 3 and "stopped after 2 of 10 boots" in summary["sentence"]
+    assert journal(tmp_path)["looks"] == 0
+
+
+@pytest.mark.long
 def test_an_arm_that_never_starts_is_an_error_with_its_last_words(tmp_path):
     arms = ("--a", SERVER, "--b", f"{SERVER} --no-such-flag", "--tokens", 600)
     output = refusal("ab", "--out", tmp_path, *arms)
     assert "The arm b never became ready" in output and "--no-such-flag" in output
 
 
+@pytest.mark.long
 def test_figures_are_tabulated_by_level_and_text_stays_text(tmp_path):
     arms = ("--arm", "fast=X='<script>\x1b[31m'", "--arm", "slow=--pause 0.05")
     status, summary, output = experiment(
@@ -69,6 +80,7 @@ def test_figures_are_tabulated_by_level_and_text_stays_text(tmp_path):
     assert "\x1b" not in output and "<script>" not in (tmp_path / "report.html").read_text()
 
 
+@pytest.mark.long
 def test_runs_made_by_hand_are_compared_and_serve_as_a_baseline(tmp_path):
     def run(name, *more):
         return soak(tmp_path / name, *LAUNCH, "--tokens", 1500, *more)

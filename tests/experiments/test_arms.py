@@ -78,6 +78,21 @@ def test_an_arm_is_variables_and_then_flags_or_a_command():
     assert (tree.launch, plain) == ("A=$HOME ./patched {port}", base)
 
 
+def test_an_arms_variables_are_expanded_as_a_shell_would(monkeypatch):
+    monkeypatch.setenv("HOME", "/home/u")
+    _, arm = typed(Options(), None, """A=~/x:$HOME/y B='$HOME' C="$HOME z" """, [])
+    assert arm.options.variables == {"A": "/home/u/x:/home/u/y", "B": "$HOME", "C": "/home/u z"}
+
+
+def test_a_flag_is_taken_out_whatever_quotes_it_stands_in():
+    drafting = Options(launch=VLLM, flags=('--speculative-config={"method": "mtp"}', "-tp", "2"))
+    assert on_and_off(drafting, "drafts", "vllm")[1].options.flags == ("-tp", "2")
+    eager = Options(launch='FLAGS="--enforce-eager {flags}" run {port}')
+    assert (
+        on_and_off(eager, "cuda-graphs", "vllm")[0].options.launch == 'FLAGS=" {flags}" run {port}'
+    )
+
+
 def test_a_key_in_an_arm_is_not_recorded():
     _, secret = typed(Options(launch=VLLM), None, "HF_TOKEN=abcdef123456 --api-key hunter2222", [])
     assert "abcdef" not in secret.arm.given and "hunter2" not in secret.arm.given

@@ -1,10 +1,14 @@
 """`repro bisect`, from the command line."""
 
+import time
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
 from benchmarks.simulated.repository import BUILD, LAUNCH, generate
+from repro.experiments.builds import Build, prepared
 from repro.experiments.git import commits, git
-from repro.harness.options import SetupError
+from repro.harness.options import Options, SetupError
 from tests.experiments.commands import SERVER, experiment
 
 
@@ -12,6 +16,7 @@ def snapshot(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
+@pytest.mark.long
 def test_it_finds_the_commit_skips_what_does_not_build_and_leaves_the_repository_alone(tmp_path):
     repo, out = tmp_path / "a repo", tmp_path / "out"
     hashes = generate(repo, 6, culprit=4, chance=1, broken=[1, 2])
@@ -29,11 +34,34 @@ def test_it_finds_the_commit_skips_what_does_not_build_and_leaves_the_repository
     assert snapshot(repo) == before and not list(out.rglob("server.py"))
 
 
+@pytest.mark.long
 def test_a_fault_older_than_the_good_version_convicts_nobody(tmp_path):
     launch = ("--launch", f"{SERVER} --chance {{version}}")
     status, summary, _ = experiment("bisect", tmp_path, *launch, "--versions", "1.0,2.0")
     assert (status, summary["first_bad"]) == (3, [])
-    assert "the crash is older than 1.0" in summary["sentence"]
+    assert "the good version, 1.0, shows the crash too" in summary["sentence"]
+
+
+def test_a_good_version_that_does_not_build_is_not_called_bad_and_keeps_its_secret(tmp_path):
+    build = 'export HF_TOKEN=abcdef654321; test {version} = 1 || { echo "no $HF_TOKEN"; exit 1; }'
+    given = ("--launch", SERVER, "--env", "CHANCE={version}", "--build", build, "--versions", "0,1")
+    status, summary, output = experiment("bisect", tmp_path, *given)
+    assert status == 3 and "not even the good one" in summary["sentence"]
+    assert "abcdef" not in output + str(snapshot(tmp_path))
+
+
+def test_versions_that_are_installed_take_turns_on_one_machine(tmp_path):
+    installed, seen = tmp_path / "installed", []
+
+    def boot(version):
+        build = Build(version, f"echo {{version}} > {installed}")
+        with prepared(Options(), build, tmp_path / "workshop", None):
+            time.sleep(0.1)
+            seen.append((version, installed.read_text().strip()))
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(boot, "1213"))
+    assert len(seen) == 4 and all(asked == found for asked, found in seen)
 
 
 def test_a_merged_branch_is_one_step_and_a_range_must_run_forwards(tmp_path):

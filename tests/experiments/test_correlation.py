@@ -152,6 +152,7 @@ def test_suspects_that_never_got_a_control_count_as_struck(tmp_path):
     assert summary.correlations[0].named == ["concurrency"]
 
 
+@pytest.mark.long
 def test_faults_dealt_at_random_seldom_name_a_factor(tmp_path):
     found = [at_random(tmp_path / str(seed), seed) for seed in range(60)]
     assert sum(each.faults > 0 for each in found) > 50

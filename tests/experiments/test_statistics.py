@@ -85,6 +85,7 @@ def test_no_number_of_extensions_spends_more_than_five_percent():
         assert 0.045 < sum(sum(budget.at_look(n, has_fault)) for n in range(60)) <= 0.05 + 1e-12
 
 
+@pytest.mark.long
 def test_equal_arms_seldom_differ():
     alarms, looks = zip(*map(equal_arms, range(80)), strict=True)
     assert sum(alarms) <= 4 and sum(map(bool, looks)) >= 10
@@ -108,7 +109,21 @@ def test_one_clean_run_proves_little_and_the_boots_that_it_asks_for_are_enough()
 def test_arms_that_both_fail_are_said_to():
     result = contrast([dying(), dying("off", [tokens + 700 for tokens in DEATHS])])
     assert (result.verdict, result.arms_differ) == ("fault", False)
-    assert result.sentence.startswith("Both arms fail")
+    assert result.sentence.startswith("Both arms fail") and "does not matter" in result.sentence
+
+
+def test_a_wide_gap_in_too_few_boots_is_not_said_not_to_matter():
+    result = contrast([dying(deaths=[1000, 1200, 1500]), dying("off", [22_000, 25_000, 29_000])])
+    assert "how soon is undecided" in result.sentence and result.boots_needed == 5
+    seldom = clean(boots=4)
+    seldom.trials.append(trial(7000, CRASH))
+    assert contrast([dying(deaths=DEATHS[2:]), seldom]).verdict == "inconclusive"
+
+
+def test_a_third_arm_that_never_served_leaves_the_others_short_of_clean():
+    silent = Arm(name="c", trials=[replace(trial(0), verdict="inconclusive")] * 5)
+    result = contrast([clean("a"), clean("b"), silent])
+    assert result.sentence == "Inconclusive: no boot of c could be judged."
 
 
 def test_a_partial_fix_is_told_from_a_cure():
@@ -124,6 +139,7 @@ def test_a_second_bug_in_both_arms_does_not_hide_the_first_ones_cure():
     stock.trials.append(trial(19_000, "crash:out_of_memory"))
     result = contrast([stock, cured], (CRASH,))
     assert result.arms_differ and [arm.faulted for arm in result.arms] == [5, 0]
+    assert "the `illegal_memory` crash struck" in result.sentence
     assert "`crash:out_of_memory` showed in: on 1 of 6 and off 5 of 5" in " ".join(result.details)
 
 
@@ -157,6 +173,12 @@ def test_a_flag_that_the_server_overrode_voids_the_experiment():
     assert result.verdict == "inconclusive"
     assert "came out the same, with async scheduling off in each" in result.sentence
     assert contrast(switched(True, False)).verdict == "clean"
+
+
+def test_a_flag_that_the_server_only_repeats_is_doubted_where_it_changed_nothing():
+    on, off = switched(True, False)
+    on.trials = [replace(each, echoed=["async_scheduling"]) for each in on.trials]
+    assert "only repeats the async scheduling" in contrast([on, off]).cautions[0]
 
 
 def test_arms_that_differ_in_more_than_was_asked_or_never_used_the_feature_are_said_to():
@@ -198,7 +220,7 @@ def test_parity_names_an_ill_conditioned_prompt_and_not_a_regression():
         return {"steady": answer("a"), "toss-up": answer(unstable, margin=0.01)}
 
     arms = [answering("a", *map(boot, "aab")), answering("b", *map(boot, "bbb"))]
-    found = parity.compare(arms, 0.05)
+    found = parity.compare(arms, 0.05, 0.05)
     assert not found.differs
     assert [(p.verdict, round(p.smallest_margin, 2)) for p in found.prompts] == [
         ("ill-conditioned", 0.01),
@@ -213,7 +235,50 @@ def test_an_arm_that_is_wrong_the_same_way_every_time_fails_parity_and_its_known
 
     result = contrast([answering("a", *boots("a", True)), answering("b", *boots("b", False))])
     assert result.arms_differ and "2 of 2 prompts fail the top-5 rule" in result.sentence
-    assert "Every boot of b misses 1 known answer" in result.details[-1]
+    assert "b always misses 1 known answer" in result.details[-1]
+
+
+@pytest.mark.parametrize(
+    ("total", "lost", "words"),
+    [
+        (7, 7, "b always misses 7 known"),
+        (20, 8, "b always misses 8 known"),
+        (20, 6, "more prompts"),
+        (20, 1, "No diff"),
+    ],
+)
+def test_known_answers_convict_an_arm_without_logprobs(total, lost, words):
+    arms = [scored("a", total, 5, total), scored("b", total - lost, 5, total)]
+    assert words in contrast(arms).sentence
+
+
+def test_prompts_that_fail_across_too_few_boots_ask_for_more():
+    def arms(boots):
+        steady = {str(n): answer("a") for n in range(8)}
+        return [
+            answering("a", *[steady] * boots),
+            answering("b", *[steady | {"0": answer("b")}] * boots),
+        ]
+
+    result = contrast(arms(4))
+    assert result.verdict == "inconclusive"
+    assert contrast(arms(result.boots_needed), look=1).arms_differ
+
+
+def test_an_arm_that_cannot_repeat_itself_is_not_excused_as_ill_conditioned():
+    def boot(token):
+        return {str(n): answer(token) for n in range(8)}
+
+    result = contrast([answering("a", *map(boot, "aaa")), answering("b", *map(boot, "xyz"))])
+    assert result.arms_differ and "the boots of b answer 8 prompts unlike each" in result.sentence
+
+
+def test_traffic_from_one_file_is_alike_in_whatever_folder_a_node_put_it():
+    figures = [Figure("throughput", "traffic", 100, 50)]
+    boots = [
+        replace(trial(900), figures=figures, options={"trace": f"/tmp/{n}/t.jsonl"}) for n in "ab"
+    ]
+    assert metrics.compare([Arm(name=t.options["trace"], trials=[t]) for t in boots], 0.05)
 
 
 def bisected(rng, culprit, chance, width=1):

@@ -9,6 +9,7 @@ import os
 import signal
 import subprocess
 import sys
+import traceback
 
 from aiohttp import web
 
@@ -83,6 +84,12 @@ class Mock:
         """True if the stream is over."""
         if self.mode == "exit-0":
             os._exit(0)
+        if self.mode == "caught-then-exit":
+            try:
+                {}[f"req-{number}"]
+            except KeyError:
+                traceback.print_exc()
+                os._exit(1)
         if self.mode == "abort-then-exit":
             asyncio.get_running_loop().call_later(3, os._exit, 0)
             await self.send(response, {"delta": {}, "finish_reason": "abort"})

@@ -48,6 +48,12 @@ def test_a_harness_that_is_killed_leaves_no_server(tmp_path):
     assert (tmp_path / "stopped").exists()
 
 
+def test_an_exit_is_named_by_the_traceback_just_before_it(tmp_path):
+    _, summary, _ = soak(tmp_path, *launch("caught-then-exit"))
+    (fault,) = summary["faults"]
+    assert fault["signature"] == "crash:exception:mock_server.py:strike:KeyError: 'req-N'"
+
+
 def test_a_child_that_dies_while_loading_is_noticed_with_its_last_words(tmp_path):
     status, summary, output = soak(tmp_path, "--launch", "echo no weights for {port}; exit 7")
     assert (status, summary["verdict"]) == (2, "inconclusive")

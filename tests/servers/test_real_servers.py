@@ -82,6 +82,7 @@ def test_vllm_hangs_behind_a_green_health_check(tmp_path):
 
 def test_vllms_async_scheduling_is_spelled_for_both_arms_and_read_back(tmp_path):
     given = ("--flag", "async-scheduling", "--boots", 1, "--tokens", 600, "--workload", "revisit")
+    given += ("--env", "VLLM_SERVER_DEV_MODE=1")
     _, summary, _ = experiment("ab", tmp_path, *VLLM, *given, timeout=FIRST_USE)
     assert [arm["given"] for arm in summary["arms"]] == [
         "--async-scheduling",
