@@ -34,12 +34,12 @@ def waves(plan: Plan) -> Waves:
 
 def far_waves(plan: Plan) -> Waves:
     """One prompt, grown through the distant boundaries to the context limit and past it."""
-    limit = plan.profile.context_limit
-    at_limit = limit is not None and limit == plan.context and not plan.gentle
+    limit, reach = plan.profile.context_limit, plan.reach or plan.context
+    at_limit = limit is not None and limit == plan.context <= reach and not plan.gentle
     if limit and at_limit:
         yield [_past(plan, limit)]
     ruler = Ruler(plan, "far")
-    yield [_across(ruler, [mark for mark in _marks(plan) if mark > NEAR])]
+    yield [_across(ruler, [mark for mark in _marks(plan) if NEAR < mark <= reach])]
     if limit and at_limit:
         yield [_to_the_limit(ruler, limit)]
 

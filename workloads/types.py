@@ -149,6 +149,7 @@ class Plan(Struct, kw_only=True, frozen=True):
     max_tokens: int | None = None  # The user's bound on a reply.
     asked_concurrency: int | None = None  # The user's, which is also the size of a burst.
     levels: tuple[int, ...] = ()  # The concurrencies to measure at, if the user gave several.
+    reach: int | None = None  # The sweep goes no further.
     compared: bool = False  # The run will be held against others.
     gentle: bool = False  # Others use the server: no pressure, bursts or limit probes.
     patient: bool = False  # The workload was asked for by name, so it may take its time.

@@ -45,6 +45,7 @@ class Journal(Struct, kw_only=True):
     piloted: bool = False
     target: tuple[str, ...] = ()
     tokens: int | None = None  # Of each boot, where the pilot set it.
+    reach: int | None = None  # Of the sweep, whose long prompts cost time and generate no tokens.
     looks: int = 0  # Verdicts so far. Each spends a part of the error budget.
     judged: int = 0  # The boots that the last one was on.
     planned: int = 0  # Boots an arm.

@@ -14,7 +14,7 @@ from analysis.incidents import FATAL
 from repro.experiments.builds import Build
 from repro.experiments.jobs import Done, Job
 from repro.experiments.pilot import never_ready
-from repro.experiments.session import Session, budget_for, ends_by_itself
+from repro.experiments.session import Session, budget_for, ends_by_itself, reach_for
 from repro.harness.options import Options, SetupError
 
 PILOT_BOOTS = 10  # A fault on half of the boots escapes them once in a thousand times.
@@ -83,7 +83,7 @@ class Bisection:
             if seen := trial.showing(target):
                 journal.target, journal.piloted = target, True
                 if not (base.tokens or ends_by_itself(base)):
-                    journal.tokens = budget_for(seen.tokens)
+                    journal.tokens, journal.reach = budget_for(seen.tokens), reach_for([trial])
                 session.save()
                 break
         return journal.piloted

@@ -13,7 +13,7 @@ from analysis.summary import MIN_TOKENS
 from repro.experiments import switches
 from repro.experiments.arms import Setup
 from repro.experiments.jobs import Job
-from repro.experiments.session import LEAST_TOKENS, Session, budget_for, ends_by_itself
+from repro.experiments.session import LEAST_TOKENS, Session, budget_for, ends_by_itself, reach_for
 from repro.harness.options import Options, SetupError
 
 TRIES = 3  # To get one boot ready.
@@ -65,6 +65,7 @@ class Pilot:
             ]
             if prone:
                 slowest = max(prone, key=lambda pair: pair[1].life(journal.target).tokens)
+                journal.reach = reach_for([trial for _, trial in prone])
                 journal.tokens = budget_for(self._time_the_fault(*slowest))
             else:
                 lengths = [self._worthwhile(trial) for trial in trials if trial.whole]

@@ -6,7 +6,7 @@ import math
 import os
 import random
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from hashlib import blake2b
@@ -34,7 +34,7 @@ from repro.harness.run import new_folder, public
 
 PILOT_TOKENS = 20_000
 MARGIN = 5  # A boot's budget, in the pilot's tokens to the fault.
-LEAST_TOKENS = 6000
+LEAST_TOKENS, LEAST_REACH = 6000, 8192
 # These may change between the parts of one experiment.
 FREE = ("out", "seed", "api_key", "header", "ready_timeout")
 
@@ -51,6 +51,10 @@ class Means:
 
 def budget_for(tokens_to_fault: float) -> int:
     return max(LEAST_TOKENS, math.ceil(MARGIN * tokens_to_fault / 100) * 100)
+
+
+def reach_for(faulted: Sequence[Trial]) -> int:
+    return max(LEAST_REACH, MARGIN * max(trial.exposure.longest_context for trial in faulted))
 
 
 def ends_by_itself(options: Options) -> bool:
@@ -84,7 +88,8 @@ class Session:
     def options_of(self, base: Options, number: int) -> Options:
         """Of the round with this number. A pilot's are below zero, and have seeds of their own."""
         offset = number + 1 if number >= PILOT else 1000 - number
-        return replace(base, seed=(self.journal.seed + offset) % 2**63, matched=True)
+        seed = (self.journal.seed + offset) % 2**63
+        return replace(base, seed=seed, matched=True, reach=self.journal.reach)
 
     def piloting(self, base: Options, number: int, boots: int) -> Options:
         """A third of the time that is left may go to the pilot's `boots`."""

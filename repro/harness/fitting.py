@@ -94,6 +94,7 @@ class Fitting:
             max_tokens=options.max_tokens,
             asked_concurrency=options.concurrency,
             levels=options.levels,
+            reach=options.reach,
             compared=options.matched or bool(options.baseline),
             gentle=options.gentle,
             patient=workload in options.workload,

@@ -57,6 +57,7 @@ class Options(Struct, kw_only=True):
     measured: bool = False  # The `measure` workload comes first.
     matched: bool = False  # Turns are shared out by work done, so that speed does not change them.
     stop_at: int | None = None  # Like `tokens`, but the turns are those of a longer run.
+    reach: int | None = None  # The longest prompt of the sweep.
 
     @property
     def variables(self) -> dict[str, str]:

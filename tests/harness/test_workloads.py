@@ -118,6 +118,9 @@ def test_the_sweep_meets_every_residue_and_each_side_of_each_boundary():
     far = simulated(sweep.far_waves)[0]
     assert {4095, 4096, 4097, 8191, 8192, 8193} <= {reply.prompt_tokens for _, reply in far}
     assert all(request.tag == OVERLONG for request, reply in far if reply.prompt_tokens > 8190)
+    assert (
+        max(reply.prompt_tokens for _, reply in simulated(sweep.far_waves, reach=5000)[0]) == 4097
+    )
 
 
 def test_churn_dwells_at_each_small_level_and_bursts_past_the_batch_limit_unless_gentle():
