@@ -186,7 +186,7 @@ def _cannot_tell(
     result.next_run = MORE_RUNS
     if result.faults == 1 and cases.repeats:
         return [
-            f"All {1 + cases.repeats} boots met the {fault} at the same point of the same traffic: "
+            f"Each of {1 + cases.repeats} boots met the {fault} at the same point of the same traffic: "
             f"{phrases.lone(cases, stated)}. The data cannot tell which trait of that request "
             "brings it on."
         ]

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from analysis.experiment import metrics, parity, sentences
+from analysis.experiment import figure_words, metrics, parity
 from analysis.experiment.loading import load, trial_of
 from analysis.experiment.trial import Arm, Trial
 from analysis.record import BASELINE, FORMAT, Record, RecordError, read_versioned
@@ -46,9 +46,9 @@ def hold_against(record: Record, summary: Summary) -> None:
         return
     arms = [Arm(name=EARLIER, trials=earlier), Arm(name=LATEST, trials=[latest])]
     figures, replies = metrics.compare(arms, ALPHA), parity.compare(arms, ALPHA, ALPHA)
-    changed = sentences.by_strength([metric for metric in figures if metric.differs])
-    worse = [sentences.change(metric) for metric in changed if metric.worse]
-    worse += [sentences.parted(replies)] * (replies.differs and replies.wrong_arm != EARLIER)
+    changed = figure_words.by_strength([metric for metric in figures if metric.differs])
+    worse = [figure_words.change(metric) for metric in changed if metric.worse]
+    worse += [figure_words.parted(replies)] * (replies.differs and replies.wrong_arm != EARLIER)
     tested = sum(metric.p_value is not None for metric in figures)
     told = worse[:1] if summary.verdict == "clean" else []  # By the verdict itself.
     details = [
@@ -57,9 +57,9 @@ def hold_against(record: Record, summary: Summary) -> None:
         *(
             f"{'Worse' if metric.worse else 'Better'}: {words}."
             for metric in changed
-            if (words := sentences.change(metric)) not in told
+            if (words := figure_words.change(metric)) not in told
         ),
-        *sentences.on_parity(replies),
+        *figure_words.on_parity(replies),
         *_news(earlier, latest),
     ]
     summary.baseline = Baseline(

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from analysis.experiment import budget, metrics, parity, readback, sentences, target
+from analysis.experiment import budget, fault_words, figure_words, metrics, parity, readback, target
 from analysis.experiment.result import Combined, PairResult, tabulate
 from analysis.experiment.target import Finding, TargetTest
 from analysis.experiment.trial import UNREADY, Arm
@@ -20,18 +20,18 @@ def contrast(
     read = readback.read(arms)
     result.settings = read.settings
     result.cautions = [*read.cautions, *(f"The arm {words}." for words in read.unused)]
-    result.cautions += sentences.uncounted(arms)
+    result.cautions += fault_words.uncounted(arms)
     result.metrics = metrics.compare(usable, alphas.metrics) if usable else []
     result.parity = parity.compare(usable, alphas.parity, alphas.answers)
-    result.details = sentences.differences(result)
+    result.details = figure_words.differences(result)
     missing = [_why_missing(arm) for arm in arms if not arm.counted]
     later = budget.at_look(look + extends, bool(targets))
     if len(usable) < min(2, len(arms)):
         result.sentence = f"Inconclusive: {missing[0]}."
     elif test:
-        _by_fault(result, test, usable, sentences.feature(usable, read), later.fault / len(targets))
+        _by_fault(result, test, usable, readback.feature(usable, read), later.fault / len(targets))
     else:
-        _by_figures(result, alphas.metrics, sentences.feature(usable, read), later.parity)
+        _by_figures(result, alphas.metrics, readback.feature(usable, read), later.parity)
     result.cautions += [] if result.arms_differ else read.echoes
     doubts = read.voids or (read.unused + missing if result.verdict == "clean" else [])
     if doubts:
@@ -51,12 +51,12 @@ def _by_fault(
     result: Combined,
     test: TargetTest,
     arms: list[Arm],
-    feature: sentences.Feature | None,
+    feature: readback.Feature | None,
     later: float,
 ) -> None:
     if len(arms) == 1:
         result.verdict = "inconclusive" if test.finding is Finding.ABSENT else "fault"
-        result.sentence = sentences.rate(test)
+        result.sentence = fault_words.rate(test)
         return
     result.p_value, result.alpha = test.p, test.alpha
     result.arms_differ = test.finding is Finding.DIFFER
@@ -70,13 +70,15 @@ def _by_fault(
         result.boots_needed = test.boots_needed(later)
     wholes = [trial.whole for arm in arms for trial in arm.counted]
     cut_short = 2 * sum(wholes) < len(wholes)
-    result.sentence = sentences.on_fault(test, feature, result.boots_needed, cut_short)
-    result.details[:0] = sentences.beside_fault(test, result) + sentences.as_one_kind(test, arms)
-    result.cautions += sentences.unreached(test, arms)
+    result.sentence = fault_words.on_fault(test, feature, result.boots_needed, cut_short)
+    result.details[:0] = fault_words.beside_fault(test, result) + fault_words.as_one_kind(
+        test, arms
+    )
+    result.cautions += fault_words.unreached(test, arms)
 
 
 def _by_figures(
-    result: Combined, alpha: float, feature: sentences.Feature | None, later: float
+    result: Combined, alpha: float, feature: readback.Feature | None, later: float
 ) -> None:
     assert result.parity
     tested = [metric for metric in result.metrics if metric.adjusted_p is not None]
@@ -96,4 +98,4 @@ def _by_figures(
         result.boots_needed = max(boots + 1, min(needs)) if needs else None
     else:
         result.verdict = "clean"
-    result.sentence = sentences.on_figures(result, feature)
+    result.sentence = figure_words.on_figures(result, feature)

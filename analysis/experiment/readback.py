@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from analysis.experiment.trial import Arm, Trial
-from analysis.wording import label, setting
+from analysis.wording import FEATURES, label, setting
 
 # A cache's size follows from the memory that is free, and so from any other setting.
 DERIVED = ("cache_tokens", "prompt_cache_mib")
@@ -28,6 +28,24 @@ class Readback:
             for name, arms in self.settings.items()
             if name not in DERIVED and len({str(values) for values in arms.values() if values}) > 1
         ]
+
+
+class Feature(NamedTuple):
+    """The one switch in which two arms differ."""
+
+    name: str
+    on: str  # The arm that has it.
+
+
+def feature(arms: Sequence[Arm], read: Readback) -> Feature | None:
+    asked = {name for arm in arms for name in arm.asks}
+    names = asked or set(read.differing)
+    if len(arms) != 2 or len(names) != 1 or not all(arm.understood for arm in arms):
+        return None
+    (name,) = names
+    stated = read.settings.get(name, {})
+    on = [arm.name for arm in arms if arm.asks.get(name) or any(stated.get(arm.name, []))]
+    return Feature(FEATURES[name], on[0]) if name in FEATURES and len(on) == 1 else None
 
 
 def _stated(trial: Trial) -> dict[str, Any]:

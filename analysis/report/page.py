@@ -7,7 +7,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 from markupsafe import Markup
 
 from analysis import wording
-from analysis.experiment import sentences
+from analysis.experiment import figure_words
 from analysis.experiment.journal import Journal
 from analysis.experiment.metrics import RULES
 from analysis.experiment.result import Combined
@@ -44,7 +44,9 @@ def _template(name: str, hosts: Sequence[str]) -> Template:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.globals.update(words=wording, say=sentences, rules=RULES, charts=charts, link=_link)
+    environment.globals.update(
+        words=wording, say=figure_words, rules=RULES, charts=charts, link=_link
+    )
     return environment.get_template(name)
 
 

@@ -90,7 +90,7 @@ def conclude_combined(folder: Path, result: "Combined", advice: str = "") -> NoR
 
 
 def _tabulate(result: "Combined") -> None:
-    from analysis.experiment import sentences
+    from analysis.experiment import figure_words
     from analysis.experiment.metrics import RULES, Metric
 
     names = [arm.name for arm in result.arms]
@@ -99,12 +99,12 @@ def _tabulate(result: "Combined") -> None:
         rule, cells = RULES[metric.name], dict.fromkeys(names, "")
         for spread in metric.arms:
             middle, low, high = (
-                sentences.value(metric.name, value)
+                figure_words.value(metric.name, value)
                 for value in (spread.middle, min(spread.values), max(spread.values))
             )
             cells[spread.arm] = middle + f" ({low} to {high})" * (low != high)
         title = rule.label + f", {rule.unit}" * (rule.unit != "%")
-        return sentences.scope(metric.scope), title, *cells.values(), "differs" * metric.differs
+        return figure_words.scope(metric.scope), title, *cells.values(), "differs" * metric.differs
 
     shown = [metric for metric in result.metrics if len(metric.arms) > 1 or not result.target]
     if shown and (not result.target or any(metric.scope.isdecimal() for metric in shown)):

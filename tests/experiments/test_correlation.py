@@ -130,7 +130,7 @@ def test_boots_that_die_on_the_same_request_count_as_one(tmp_path):
     death = turns[3].first + 0.1
     runs = [(write(tmp_path / name, turns, death), [Strike(death)]) for name in "abcde"]
     found = correlate(runs, ("crash",))
-    assert not found.named and "All 5 boots met the crash at the same point" in found.sentence
+    assert not found.named and "Each of 5 boots met the crash at the same point" in found.sentence
 
 
 def test_suspects_that_never_got_a_control_count_as_struck(tmp_path):
