@@ -186,9 +186,9 @@ def _cannot_tell(
     result.next_run = MORE_RUNS
     if result.faults == 1 and cases.repeats:
         return [
-            f"Each of {1 + cases.repeats} boots met the {fault} at the same point of the same traffic: "
-            f"{phrases.lone(cases, stated)}. The data cannot tell which trait of that request "
-            "brings it on."
+            f"Each of {1 + cases.repeats} boots met the {fault} at the same point of the same "
+            f"traffic: {phrases.lone(cases, stated)}. The data cannot tell which trait of that "
+            "request brings it on."
         ]
     if result.faults == 1:
         lone = f"The {fault} had one onset, which" if cases.stayed else f"One {fault}"

@@ -114,10 +114,10 @@ def compare(arms: Sequence[Arm], alpha: float, answers_alpha: float) -> Parity:
         parity.p_value = 1.0
         if failures.any():
             arm_of = np.repeat(np.arange(len(sizes)), sizes)[np.argsort(deals(sizes), axis=1)]
-            apart = [
-                failures[a, b] * (arm_of[:, a] != arm_of[:, b]) for a, b in np.argwhere(failures)
-            ]
-            parity.p_value = as_extreme(np.sum(apart, axis=0))
+            apart = np.zeros(len(arm_of))
+            for a, b in np.argwhere(failures):
+                apart += failures[a, b] * (arm_of[:, a] != arm_of[:, b])
+            parity.p_value = as_extreme(apart)
         # Few boots leave the test no small p-value, but no rounding fails half of the prompts.
         broken = sum(prompt.across.failed > 0 for prompt in parity.named(DIFFERS))
         parity.differs = broken >= max(2, compared / 2) or (broken > 0 and parity.p_value <= alpha)
