@@ -138,8 +138,8 @@ class Client:
             return DEAD if dropped or _is_refusal(error) else NO_ANSWER, _describe(error)
         return page.status or NO_ANSWER, page.body.decode(errors="replace")
 
-    async def get_json(self, route: str) -> object:
-        status, text = await self.get(route)
+    async def get_json(self, route: str, timeout: float = 5) -> object:
+        status, text = await self.get(route, timeout)
         try:
             return json.loads(text) if status == 200 else None
         except (ValueError, RecursionError):

@@ -98,7 +98,7 @@ MANY_BOOTS = [
     Grouped(BUDGET, "--duration", "The longest that a boot runs after readiness, such as 10m.",
             type=values.DURATION),
     Grouped(BUDGET, "--tokens", "Each boot's generated tokens, such as 200k.  [default: a pilot "
-            "sets it at five times the tokens to the fault]", type=values.COUNT),
+            "sets it at several times the tokens to the fault]", type=values.COUNT),
     Grouped(BUDGET, "--max-time", "Start no boot that would end later than this.",
             type=values.DURATION),
     Grouped(BUDGET, "--out", "The experiment's folder. Given again, it resumes.  [default: under "

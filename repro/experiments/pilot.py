@@ -13,13 +13,22 @@ from analysis.summary import MIN_TOKENS
 from repro.experiments import switches
 from repro.experiments.arms import Setup
 from repro.experiments.jobs import Job
-from repro.experiments.session import LEAST_TOKENS, Session, budget_for, ends_by_itself, reach_for
+from repro.experiments.session import (
+    LEAST_TOKENS,
+    MARGIN,
+    Session,
+    budget_for,
+    ends_by_itself,
+    reach_for,
+)
 from repro.harness.options import Options, SetupError
 
 TRIES = 3  # To get one boot ready.
 TIMINGS = 3  # Of the fault. Five times a race's one lucky death is outlived by one boot in six.
 STEADY = 1.5  # Two that lie within this ratio are enough.
 UNFAULTED_SECONDS = 45
+# Where a server starts this quickly, further boots are cheaper than longer ones.
+QUICK_SECONDS, QUICK_MARGIN = 30, 3
 
 
 def scout(session: Session, base: Options) -> str:
@@ -66,7 +75,9 @@ class Pilot:
             if prone:
                 slowest = max(prone, key=lambda pair: pair[1].life(journal.target).tokens)
                 journal.reach = reach_for([trial for _, trial in prone])
-                journal.tokens = budget_for(self._time_the_fault(*slowest))
+                quick = journal.boots[-1].seconds - trials[-1].exposure.seconds < QUICK_SECONDS
+                margin = QUICK_MARGIN if quick else MARGIN
+                journal.tokens = budget_for(self._time_the_fault(*slowest), margin)
             else:
                 lengths = [self._worthwhile(trial) for trial in trials if trial.whole]
                 journal.tokens = min(lengths, default=0) // 100 * 100 or LEAST_TOKENS

@@ -49,8 +49,8 @@ class Means:
     one_a_node: bool = False
 
 
-def budget_for(tokens_to_fault: float) -> int:
-    return max(LEAST_TOKENS, math.ceil(MARGIN * tokens_to_fault / 100) * 100)
+def budget_for(tokens_to_fault: float, margin: int = MARGIN) -> int:
+    return max(LEAST_TOKENS, math.ceil(margin * tokens_to_fault / 100) * 100)
 
 
 def reach_for(faulted: Sequence[Trial]) -> int:

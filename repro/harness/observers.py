@@ -22,6 +22,7 @@ from workloads.client import Client
 from workloads.dialects import DIALECTS
 
 MAX_DUMPS = 8
+INFO_SECONDS = 30  # vLLM's `/server_info` may take longer than other routes are given.
 STRAGGLER_SECONDS = 0.7  # For the Xid and the last log lines, which trail the fault.
 
 
@@ -92,7 +93,7 @@ class Observers:
         assert self._client
         found: settings.Settings = {"dialect": dialect}
         for route in DIALECTS[dialect].info_routes:
-            found |= settings.from_document(await self._client.get_json(route))
+            found |= settings.from_document(await self._client.get_json(route, INFO_SECONDS))
         self._run.say("settings", "The server's routes state settings.", **found)
 
     async def look_now(self) -> None:
