@@ -106,7 +106,7 @@ def _translate(pairs: list[tuple[str, object]]) -> Settings:
     for key, value in pairs:
         if key in _DRAFT_SWITCHES and value is None:
             found.setdefault("speculative_tokens", 0)
-        elif key == "cudagraph_mode" and "NONE" in str(value):
+        elif key == "cudagraph_mode" and ("NONE" in str(value) or value == 0):  # 0 in JSON.
             found["cuda_graphs"] = False
         elif key in _KEYS and (meant := _KEYS[key][1](value)) is not None:
             found.setdefault(_KEYS[key][0], meant)

@@ -6,6 +6,7 @@ import pytest
 from monitors import metrics, settings
 from monitors.engine_log import LogReader
 from monitors.scan import scan
+from monitors.settings import from_document
 
 VLLM = "(EngineCore_DP0 pid=51) ERROR 03-03 04:05:06 [core.py:900] "
 FRAMES = [
@@ -184,3 +185,12 @@ def test_a_real_vllm_boot_and_its_metrics(fixtures):
         4584,
         64,
     )
+
+
+def test_vllms_graph_mode_is_a_number_in_its_json():
+    def stated(mode):
+        return from_document(
+            {"enforce_eager": False, "compilation_config": {"cudagraph_mode": mode}}
+        )
+
+    assert [stated(mode)["cuda_graphs"] for mode in (0, 1, [2, 1])] == [False, True, True]
