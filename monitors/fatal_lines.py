@@ -6,7 +6,7 @@ is not fatal, since healthy servers log those too.
 """
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import PureWindowsPath
 
 from monitors.fatal_rules import ANNOUNCEMENTS, QUOTES_A_REQUEST, rule_for
@@ -114,17 +114,17 @@ class FatalReader:
             rank = 0 if bare else RANKS.get(rule.cause, ROOT)
             deadly = rule.deadly or uncaught or bool(ANNOUNCEMENTS.pattern.search(message))
             return Fatal(number, rule.cause, text, deadly, rank)
-        if raised and frame and not _CONSEQUENCE.search(message):
+        exception = None
+        if raised and not _CONSEQUENCE.search(message):
             cause = "assertion" if raised[1] == "AssertionError" else "exception"
-            self.raised = Fatal(number, cause, text, False, RANKS["exception"], frame)
+            exception = Fatal(number, cause, text, uncaught, RANKS["exception"], frame)
+            if frame:
+                self.raised = replace(exception, deadly=False)
         if not ((self.current and self._quiet <= NEAR) or (raised and uncaught)):
             return None
         if text.startswith("what():"):
             return Fatal(number, "exception", text, True, RANKS["exception"])
-        if raised and not _CONSEQUENCE.search(message):
-            cause = "assertion" if raised[1] == "AssertionError" else "exception"
-            return Fatal(number, cause, text, uncaught, RANKS["exception"], frame)
-        return None
+        return exception
 
     def _merge(self, found: Fatal) -> list[Fatal]:
         far, self._quiet, current = self._quiet > NEAR, 0, self.current

@@ -8,6 +8,7 @@ from analysis.checks.base import Check, Verdict, quoted
 from analysis.exchanges import Exchange
 from analysis.inquiry import Inquiry, Steps, Urgency, again, ask, uncached
 from analysis.record import RunInfo
+from analysis.strikes import MOST_STRIKES
 from analysis.suspicion import Ledger, Weight, weigh
 from workloads import probes
 from workloads.types import CANARY, Request
@@ -15,7 +16,6 @@ from workloads.types import CANARY, Request
 WEAK_MODEL = 4  # Errors of its own, after which only a sample of suspects gets a control.
 SAMPLE = 8
 CANARY_TRIES = 3
-KEPT = 1000  # Suspects of one signature, for the correlation.
 REWORDING_SECONDS = 2  # Of prefill.
 
 
@@ -64,10 +64,10 @@ class BadReply(Check):
             )
             return
         unnatural, weak = self.is_unnatural(exchange), ledger.own_errors(exchange) >= WEAK_MODEL
-        if (unnatural or not weak) and len(
-            alike := self._suspects[self.signature(exchange)]
-        ) < KEPT:
-            alike[exchange.id] = exchange.ended
+        if unnatural or not weak:
+            alike = self._suspects[self.signature(exchange)]
+            if len(alike) < MOST_STRIKES:
+                alike[exchange.id] = exchange.ended
         # A shorter run might only have stopped before the trouble.
         vouched = (
             first

@@ -113,7 +113,7 @@ def _of_requests(
         kept &= ~(struck & np.isin(spans["parent"], spans["id"][struck]))  # A spoiled conversation.
         kept[_swept_along(spans, kept, struck)] = False
     rows = np.flatnonzero(kept)
-    columns = spans.of_requests(boot, rows) | {"struck": struck[rows].astype(float)}
+    columns = spans.of_requests(boot, rows)
     lasted = (spans["ended"] - spans["began"])[rows]
     weights = {
         "tokens": np.maximum(1, spans["generated"][rows]),
