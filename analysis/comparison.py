@@ -23,6 +23,7 @@ class Position(NamedTuple):
 class Comparison:
     positions: list[Position]  # Up to the first differing token, and with it.
     split: bool
+    places: list[int]  # Of the positions, in the reference's reply.
 
 
 def _is_plain(token: str) -> bool:
@@ -89,8 +90,8 @@ def compare(subject: Reply, reference: Reply, skip: int = 0) -> Comparison:
     """The reference starts `skip` tokens into the subject."""
     ours, theirs = _covered(subject), _covered(reference)
     if subject.said != ours and subject.reasoning != reference.reasoning:
-        return Comparison([], split=False)
-    same_text, spelled, positions = _same_for(ours, theirs), 0, []
+        return Comparison([], False, [])
+    same_text, spelled, positions, places = same_for(ours, theirs), 0, [], []
     count = min(len(subject.tokens) - skip, len(reference.tokens))
     for there in range(count):
         at, token = there + skip, reference.tokens[there]
@@ -100,11 +101,12 @@ def compare(subject: Reply, reference: Reply, skip: int = 0) -> Comparison:
             break  # The text goes on alike, so one list has lost an entry to a parser.
         if position := _position(subject, at, reference, there):
             positions.append(position)
+            places.append(there)
         if split:
-            return Comparison(positions, split=True)
+            return Comparison(positions, True, places)
         if not _is_plain(token) and not _same_id(subject, at, reference, there):
             break
-    return Comparison(positions, split=False)
+    return Comparison(positions, False, places)
 
 
 def _same_id(subject: Reply, at: int, reference: Reply, there: int) -> bool:
@@ -112,12 +114,12 @@ def _same_id(subject: Reply, at: int, reference: Reply, there: int) -> bool:
     return bool(ids) and ids == reference.token_ids[there : there + 1]
 
 
-def _same_for(first: str, second: str) -> int:
+def same_for(first: str, second: str) -> int:
     pairs = enumerate(zip(first, second, strict=False))
     return next((at for at, (a, b) in pairs if a != b), min(len(first), len(second)))
 
 
 def parting(first: str, second: str) -> int | None:
     """Where two texts differ; None if one only goes on for longer."""
-    same = _same_for(first, second)
+    same = same_for(first, second)
     return same if same < min(len(first), len(second)) else None

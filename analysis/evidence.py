@@ -24,6 +24,7 @@ class Entry(Struct, omit_defaults=True):
     text: str
     meaning: str = ""
     count: int = 1
+    xid: int | None = None
 
 
 def with_twins_owned(events: list[Event]) -> list[Event]:
@@ -44,7 +45,9 @@ def _entry(event: Event, origin: float) -> Entry:
         who = " ".join(str(data[key]) for key in ("process", "pid") if data.get(key))
         process = f" Process: {who}." if who else ""
         meaning = f"{data.get('meaning')}{process} {blame}, as {data.get('reason')}."
-    return Entry(round(event.t - origin, 3), event.source, event.text, meaning)
+    code = data.get("xid") if event.kind == "xid" else None
+    xid = code if isinstance(code, int) else None
+    return Entry(round(event.t - origin, 3), event.source, event.text, meaning, xid=xid)
 
 
 def events_of(incident: Incident, events: list[Event], until: float) -> list[Event]:

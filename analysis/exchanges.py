@@ -27,6 +27,8 @@ class Exchange:
     reply: Reply
     began: float
     ended: float = 0
+    conversation: int = 0
+    idle_before: float = 0  # The seconds that it was planned to wait.
     number: int = 0  # How many exchanges ended before it.
     control: Control | None = None  # Set if a check asked for it.
     company: int = (
@@ -95,6 +97,10 @@ class Exchanges:
             self._readings, self._crowd = {}, Crowd()
         return None
 
+    def opened(self, number: int) -> Exchange:
+        """That of a request which has started and not yet ended."""
+        return self._open[number][0]
+
     def _start(self, item: Started) -> None:
         parent, request = self._last.pop(item.conversation, None), item.request
         if parent is not None:
@@ -114,6 +120,8 @@ class Exchanges:
             request,
             Reply(outcome=Outcome.CANCELLED),
             item.t,
+            conversation=item.conversation,
+            idle_before=request.wait,
             control=item.control,
             company=len(self._open) + 1,
             parent=parent,

@@ -9,6 +9,7 @@ from analysis.evidence import Entry
 from analysis.incidents import FATAL, Incident, is_ignored, sort_out
 from analysis.placement import Placement, place
 from analysis.record import Record
+from analysis.sides import Sides
 from analysis.strikes import MOST_STRIKES, Strike, strikes_of
 from monitors.types import Event
 
@@ -23,6 +24,7 @@ class Fault(Struct, kw_only=True):
     aftermath: Aftermath
     placement: Placement
     strikes: list[Strike] = []
+    sides: Sides | None = None
     evidence: list[Entry]
     excerpts: dict[str, str]  # The log's tail, and the stacks of a hung server.
 
@@ -70,6 +72,7 @@ def _fault(incident: Incident, events: list[Event], record: Record, count: int) 
         aftermath=Aftermath() if fatal else cause.aftermath,
         placement=place(incident, record.requests(), record.info),
         strikes=strikes_of(incident)[:MOST_STRIKES],
+        sides=cause.sides,
         evidence=evidence.evidence(incident, events, origin),
         excerpts={event.kind: event.text for event in events if event.kind in evidence.EXCERPTS},
     )

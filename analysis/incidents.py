@@ -15,6 +15,8 @@ KINDS = (
     *FATAL, "error", "leak", "empty", "degenerate", "protocol", "divergence", "wrong_answer",
     "acceptance_collapse", "cache_miss", "resource_leak", "slowdown",
 )  # fmt: skip
+# All that can be told of a crash where neither its log nor its process is in view.
+UNNAMED = ("crash:port closed", "crash:restart", "crash:engine died")
 JOIN_SECONDS = 30
 STUCK_SECONDS = 600  # A server that serves nothing may take this long to die of it.
 
@@ -54,6 +56,11 @@ def matches(signature: str, patterns: Iterable[str]) -> bool:
     """A pattern is a kind, or how a signature begins."""
     kind = signature.partition(":")[0]
     return any(p == kind or (":" in p and signature.startswith(p)) for p in patterns)
+
+
+def may_be_one(signature: str, other: str) -> bool:
+    crashes = matches(signature, ["crash"]) and matches(other, ["crash"])
+    return signature == other or (crashes and (signature in UNNAMED or other in UNNAMED))
 
 
 def severity(signature: str) -> int:

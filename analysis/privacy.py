@@ -4,6 +4,9 @@ what identifies a machine or a person."""
 import re
 from collections.abc import Iterable
 from typing import Any
+from urllib.parse import urlsplit
+
+from analysis.record import RunInfo
 
 REDACTED = "[redacted]"
 SHORTEST_SECRET = 6  # Replacing a key such as "x" everywhere would wreck the text round it.
@@ -67,6 +70,14 @@ class Redactor:
         if key in OWN_WORDS and isinstance(value, str):
             return value
         return REDACTED if value and SECRET_NAME.search(key) else self.tree(value)
+
+
+def hosts_of(info: RunInfo, *others: str) -> list[str]:
+    names = [str(info.hardware.get("host") or ""), *others]
+    if info.remote:
+        names.append(urlsplit(str(info.options.get("url"))).hostname or "")
+    short = [name.partition(".")[0] for name in names if name[:1].isalpha()]
+    return [name for name in names + short if name and name != "localhost"]
 
 
 def mask(text: str, hosts: Iterable[str]) -> str:

@@ -9,33 +9,19 @@ from analysis.correlation.result import Correlation
 from analysis.correlation.search import correlate
 from analysis.evidence import Entry
 from analysis.experiment.metrics import Metric
+from analysis.experiment.needs import Needs
 from analysis.experiment.parity import Parity
 from analysis.exposure import Exposure, Tally
 from analysis.faults import Fault, list_faults
 from analysis.figures import Figure, Meter
+from analysis.incidents import may_be_one, severity
 from analysis.judge import Judge
 from analysis.record import FORMAT, Record
-from analysis.wording import counted
+from analysis.wording import counted, fault_name, happened
 from monitors.types import Event
 
 MIN_REQUESTS, MIN_TOKENS = 10, 500
 CORRELATED = 3  # Faults; each takes another reading of the record.
-HAPPENED = {
-    "crash": "The server crashed",
-    "hang": "The server hung",
-    "gpu": "The server's GPU reported a fault",
-    "error": "The server failed a valid request",
-    "protocol": "The server broke the protocol",
-    "leak": "The server leaked one conversation into another",
-    "empty": "The server gave an empty reply",
-    "degenerate": "The server gave degenerate text",
-    "wrong_answer": "The server gave a wrong answer",
-    "divergence": "The server diverged from itself",
-    "acceptance_collapse": "The server's draft acceptance collapsed",
-    "cache_miss": "The server's prefix cache failed to hit",
-    "resource_leak": "The server leaked resources",
-    "slowdown": "The server slowed down",
-}
 
 
 class MonitorState(Struct):
@@ -50,6 +36,28 @@ class Baseline(Struct, kw_only=True):
     details: list[str]
     metrics: list[Metric]
     parity: Parity
+
+
+class Replayed(Struct, kw_only=True):
+    expected: str | None  # The signature of the recorded fault.
+    came_back: bool
+
+
+class Shrunk(Struct, kw_only=True):
+    signature: str
+    sentence: str
+    verified: bool
+    requests: int = 0  # Of a round. 0 if no case was found.
+    controls: int = 0  # Further requests, that the script's check sends.
+    concurrency: int = 0
+    longest_prompt: int = 0  # In tokens, estimated.
+    rounds: int = 0
+    lines: int = 0
+    boots: int = 0  # That verified it; runs, on a server that is not restarted.
+    faulted: int = 0
+    seconds: float = 0
+    own_text: bool = False
+    lessons: list[str] = []
 
 
 class Summary(Struct, kw_only=True):
@@ -68,6 +76,16 @@ class Summary(Struct, kw_only=True):
     monitors: list[MonitorState]
     notes: list[Entry]
     ready: bool  # Whether the server ever took requests.
+    replay: Replayed | None = None
+    needs: Needs | None = None
+    workaround: str | None = None
+    shrink: Shrunk | None = None
+
+    @property
+    def followed(self) -> Fault:
+        """The fault that was looked into, or else the worst."""
+        named = self.shrink.signature if self.shrink else self.needs and self.needs.fault
+        return min(self.faults, key=lambda f: (f.signature != named, severity(f.signature)))
 
 
 def summarise(record: Record) -> Summary:
@@ -105,9 +123,16 @@ def summarise(record: Record) -> Summary:
         for e in events
         if e.kind == "monitor"
     }
+    sentence, replay = _sentence(info.command, faults, exposure, doubt, bool(ignored)), None
+    if info.options.get("replay"):
+        expected = str(info.options.get("expected") or "")
+        back = any(may_be_one(fault.signature, expected) for fault in faults)
+        replay = Replayed(expected=expected or None, came_back=back)
+        sentence = sentence if doubt else _recurrence(expected, faults) + sentence
     return Summary(
         verdict=verdict,
-        sentence=_sentence(info.command, faults, exposure, doubt, bool(ignored)),
+        sentence=sentence,
+        replay=replay,
         requests=exposure.requests,
         generated_tokens=exposure.generated_tokens,
         faults=faults,
@@ -120,6 +145,15 @@ def summarise(record: Record) -> Summary:
         notes=notes,
         ready="ready" in first and "unusable" not in first,
     )
+
+
+def _recurrence(expected: str, faults: list[Fault]) -> str:
+    name, seen = fault_name([expected]), [fault.signature for fault in faults]
+    if expected in seen:
+        return f"The same {name} came back. "
+    if any(may_be_one(signature, expected) for signature in seen):
+        return "A crash came back; without both logs, it is not known to be the same. "
+    return expected and f"The {name} did not come back{', but another fault showed' * bool(seen)}. "
 
 
 def _correlations(record: Record, faults: list[Fault]) -> list[Correlation]:
@@ -151,7 +185,13 @@ def _doubt(
         return f"the server stopped serving, and refused the rest with {tally.last_refusal}"
     if exposure.refused > exposure.completed:
         return f"the server refused most requests, the last with {tally.last_refusal}"
-    if exposure.completed < MIN_REQUESTS or exposure.generated_tokens < MIN_TOKENS:
+    if record.info.options.get("replay"):  # However little it was, the record brought on its fault.
+        counts = first["replayed"].data if "replayed" in first else {}
+        if not counts.get("whole"):
+            return "the replay ended before the record did"
+        if counts.get("left_out", 0) > counts.get("sent", 0):
+            return "most of the recorded requests use features that this server lacks"
+    elif exposure.completed < MIN_REQUESTS or exposure.generated_tokens < MIN_TOKENS:
         return (
             f"{counted(exposure.completed, 'completed request')} with "
             f"{counted(exposure.generated_tokens, 'generated token')} are too few to judge by "
@@ -187,5 +227,4 @@ def _sentence(
         about = "about " * placement.position_estimated
         when += f", at context position {about}{placement.context_position:,}"
     more = f", the first of {len(faults)} faults" if len(faults) > 1 else ""
-    happened = HAPPENED.get(fault.kind, f"The check `{fault.kind}` failed")
-    return f"{happened} {when}{more}."
+    return f"{happened(fault.kind)} {when}{more}."

@@ -35,6 +35,32 @@ FAULT_NAMES = {
     "empty": "empty reply",
     "degenerate": "degenerate reply",
 }
+HAPPENED = {
+    "crash": "The server crashed",
+    "hang": "The server hung",
+    "gpu": "The server's GPU reported a fault",
+    "error": "The server failed a valid request",
+    "protocol": "The server broke the protocol",
+    "leak": "The server leaked one conversation into another",
+    "empty": "The server gave an empty reply",
+    "degenerate": "The server gave degenerate text",
+    "wrong_answer": "The server gave a wrong answer",
+    "divergence": "The server diverged from itself",
+    "acceptance_collapse": "The server's draft acceptance collapsed",
+    "cache_miss": "The server's prefix cache failed to hit",
+    "resource_leak": "The server leaked resources",
+    "slowdown": "The server slowed down",
+}
+
+
+def happened(kind: str) -> str:
+    return HAPPENED.get(kind, f"The check `{kind}` failed")
+
+
+def with_code(sentence: str) -> list[tuple[str, bool]]:
+    """Its parts, each with whether backticks marked it as code."""
+    parts = re.split(r"`([^`]+)`", sentence)
+    return [(part, bool(at % 2)) for at, part in enumerate(parts) if part]
 
 
 def printable(text: str) -> str:

@@ -22,6 +22,12 @@ class Xid:
         return self.cause == FOLLOW_UP
 
     @property
+    def side(self) -> str | None:
+        """Software or hardware, where the code tells."""
+        sides = dict.fromkeys((SOFTWARE, EITHER, DRIVER), "software") | {HARDWARE: "hardware"}
+        return sides.get(self.cause)
+
+    @property
     def hits_whole_gpu(self) -> bool:
         """Then the pid in the line is whoever called the driver next, often a monitor."""
         return self.cause in (DRIVER, HARDWARE)

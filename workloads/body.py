@@ -2,6 +2,8 @@
 
 import secrets
 
+from msgspec.structs import replace
+
 from workloads.dialects import DIALECTS
 from workloads.types import Json, Profile, Request
 
@@ -33,6 +35,25 @@ def build_body(request: Request, profile: Profile, extra: Json) -> tuple[str, Js
     if profile.refused_fields and not request.verbatim:
         body = {key: value for key, value in body.items() if key not in profile.refused_fields}
     return CHAT if chat else COMPLETIONS, body | extra
+
+
+def fitted(request: Request, planned: Profile, profile: Profile) -> Request | None:
+    """A request that was planned for one server, for another. None if that cannot take it."""
+    if request.verbatim:
+        return request
+    raw, params = request.prompt is not None, dict(request.params)
+    by_ids = isinstance(request.prompt, list)
+    if (raw and not profile.raw) or (request.tools and not profile.tools):
+        return None
+    if by_ids and profile.continues != planned.continues:
+        return None
+    forced = DIALECTS.get(planned.dialect, DIALECTS["openai"]).full_length(1)
+    if profile.dialect != planned.dialect and [params.pop(k) for k in forced if k in params]:
+        params |= DIALECTS[profile.dialect].full_length(request.max_tokens)
+    if profile.continues != "ids":
+        params.pop("return_token_ids", None)
+    most = profile.raw_logprobs if raw else profile.logprobs
+    return replace(request, params=params, logprobs=min(request.logprobs, most))
 
 
 def _prompt(request: Request, profile: Profile) -> Json:

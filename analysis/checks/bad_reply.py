@@ -8,6 +8,7 @@ from analysis.checks.base import Check, Verdict, quoted
 from analysis.exchanges import Exchange
 from analysis.inquiry import Inquiry, Steps, Urgency, again, ask, uncached
 from analysis.record import RunInfo
+from analysis.sides import side_by_side
 from analysis.strikes import MOST_STRIKES
 from analysis.suspicion import Ledger, Weight, weigh
 from workloads import probes
@@ -191,7 +192,9 @@ class BadReply(Check):
         if control:
             said = probes.answer_of(control.reply) or control.reply.said
             words += f" Sent {how}, it gets {quoted(said)}."
-        self.report(subject, words, self.signature(subject), self.shows)
+        hows = "the bad reply", f"sent {how}"
+        sides = side_by_side(subject, control, hows) if control else None
+        self.report(subject, words, self.signature(subject), self.shows, sides=sides)
 
     def otherwise(self) -> tuple[Verdict, str]:
         if not self._good:

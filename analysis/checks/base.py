@@ -11,6 +11,7 @@ from analysis.aftermath import Aftermath, Shows, follow_up
 from analysis.exchanges import Exchange
 from analysis.inquiry import Docket, Urgency
 from analysis.record import Item, RunInfo
+from analysis.sides import Sides
 from workloads.types import Profile
 
 _VARYING = re.compile(r"0x[0-9a-fA-F_]+|\b(?=[a-f-]*\d)[0-9a-f-]{8,}\b|\d+(?:\.\d+)?")
@@ -48,6 +49,7 @@ class Finding:
     aftermath: Aftermath = field(default_factory=Aftermath)
     # When each request ended that showed the same and was not cleared. Most never get a control.
     alike: dict[int, float] = field(default_factory=dict)
+    sides: Sides | None = None
 
     @property
     def onset(self) -> float:
@@ -102,6 +104,7 @@ class Check:
         signature: str,
         shows: Shows | None = None,
         aftermath: Aftermath | None = None,
+        sides: Sides | None = None,
     ) -> None:
         """A fault in `subject`. Given `shows`, the first with its signature is followed up."""
         finding = Finding(
@@ -113,6 +116,7 @@ class Check:
             happened=subject.ended,
             aftermath=aftermath or Aftermath(),
             alike=self._suspects[signature],
+            sides=sides,
         )
         self.findings.append(finding)
         if shows and signature not in self._followed:

@@ -14,6 +14,7 @@ from analysis.exchanges import Exchange
 from analysis.inquiry import Inquiry, Urgency, ask, uncached
 from analysis.noise import ENOUGH, KEPT, Noise, Reading, Way
 from analysis.record import RunInfo
+from analysis.sides import Sides, side_by_side
 from workloads import probes
 
 CONTROL_SECONDS = 2  # Of prefill: a dearer reply is not recomputed as a matter of routine.
@@ -47,6 +48,20 @@ class Pair:
     reading: Reading
     skip: int
 
+    def sides(self, way: Way, limit: float) -> Sides:
+        return side_by_side(self.subject, self.reference, WORDS[way], self.skip, limit)
+
+
+def way_of(exchange: Exchange) -> Way:
+    if not exchange.hit:
+        return Way.RERUN if exchange.alone else Way.BATCHED
+    parent, request = exchange.parent, exchange.request
+    if parent and parent.request.code_word == request.code_word and parent.key != exchange.key:
+        prompt, cached = parent.reply.prompt_tokens or 0, exchange.reply.cached_tokens or 0
+        if prompt < cached <= prompt + parent.reply.generated:
+            return Way.GENERATED_HIT
+    return Way.PROMPT_HIT
+
 
 class Divergence(Check):
     name = "divergence"
@@ -70,7 +85,7 @@ class Divergence(Check):
         if not (exchange.is_subject and request.greedy) or request.tools:
             return
         self._crowded |= exchange.crowded
-        way = self._way_of(exchange)
+        way = way_of(exchange)
         latest = self._remember(exchange)
         steady = latest is not None and self._alike(latest, exchange)
         if latest and steady:
@@ -84,17 +99,6 @@ class Divergence(Check):
             self.docket.open(
                 "divergence/decode", exchange, self._prefill(exchange), Urgency.ROUTINE
             )
-
-    @staticmethod
-    def _way_of(exchange: Exchange) -> Way:
-        if not exchange.hit:
-            return Way.RERUN if exchange.alone else Way.BATCHED
-        parent, request = exchange.parent, exchange.request
-        if parent and parent.request.code_word == request.code_word and parent.key != exchange.key:
-            prompt, cached = parent.reply.prompt_tokens or 0, exchange.reply.cached_tokens or 0
-            if prompt < cached <= prompt + parent.reply.generated:
-                return Way.GENERATED_HIT
-        return Way.PROMPT_HIT
 
     def _remember(self, exchange: Exchange) -> Exchange | None:
         if not exchange.alone:
@@ -207,7 +211,8 @@ class Divergence(Check):
                 f"Replies {how} differ from {against} by a mean KL of {kl:.2g} over "
                 f"{len(readings)} comparisons, and --max-kl allows {self._max_kl:g}."
             )
-            self.report(worst.subject, words, f"{way} over max-kl")
+            sides = worst.sides(way, worst.reading.peak / 2)
+            self.report(worst.subject, words, f"{way} over max-kl", sides=sides)
 
     def _accuse(self, way: Way, pair: Pair) -> None:
         noise, reading, (how, against) = self._noise, pair.reading, WORDS[way]
@@ -229,8 +234,8 @@ class Divergence(Check):
 
         self._failed.setdefault(way, words)
         noise.faulty.add(way)
-        named = self._way_of(pair.subject) if way is Way.STEADY else way
-        self.report(pair.subject, words, named.value, shows)
+        named = way_of(pair.subject) if way is Way.STEADY else way
+        self.report(pair.subject, words, named.value, shows, sides=pair.sides(way, limit))
 
     def _compare_texts(self, way: Way, subject: Exchange, reference: Exchange) -> None:
         partings, texts = self._partings[way], (subject.reply.said, reference.reply.said)
@@ -257,7 +262,8 @@ class Divergence(Check):
                 return bool(first and parting(other.reply.said, first.reply.said) is not None)
 
             self._failed.setdefault(way, words)
-            self.report(subject, words, way.value, shows)
+            sides = side_by_side(subject, reference, WORDS[way])
+            self.report(subject, words, way.value, shows, sides=sides)
 
     def finish(self) -> None:
         for way in Way:

@@ -9,6 +9,7 @@ from analysis.comparison import parting
 from analysis.exchanges import Exchange
 from analysis.inquiry import Inquiry, Urgency, again, ask
 from analysis.record import RunInfo
+from analysis.sides import side_by_side
 from workloads import probes
 from workloads.types import Reply
 
@@ -90,7 +91,8 @@ class Unstreamed(Check):
                 f"Streamed, a greedy reply says {quoted(streamed.reply.said, start)}; whole, it "
                 f"says {quoted(whole.reply.said, start)}. So it was in {TURNS} of {TURNS} tries."
             )
-            self.report(streamed, words, "streamed unlike whole")
+            sides = side_by_side(streamed, whole, ("streamed", "whole"))
+            self.report(streamed, words, "streamed unlike whole", sides=sides)
 
     def otherwise(self) -> tuple[Verdict, str]:
         if self._unsteady:

@@ -22,6 +22,11 @@ def ends_in_silence(seconds: float, info: RunInfo) -> bool:
     return bool(seconds > (info.options.get("hang_after") or BASE_SECONDS) / 2)
 
 
+def prefill_allowance(longest: float, total: float) -> float:
+    """The prompt tokens whose prefill a silence may be put down to."""
+    return max(3 * longest, 1.25 * total)
+
+
 class Hang(Check):
     name = "hang"
 
@@ -67,7 +72,7 @@ class Hang(Check):
         base = self._base or max(BASE_SECONDS * (1 + self._busy), 2 * self._longest)
         longest, total = load.get("prefill_longest", 0), load.get("prefill_total", 0)
         cost = self._prefill.seconds_a_token(longest, self.profile.prefill_rate or SLOWEST_PREFILL)
-        prefill = max(3 * longest, 1.25 * total) * cost
+        prefill = prefill_allowance(longest, total) * cost
         held = 2 * load.get("held_tokens", 0) / (self.profile.decode_rate or SLOWEST_DECODE)
         return base + prefill + held
 

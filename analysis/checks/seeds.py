@@ -7,6 +7,7 @@ from analysis.comparison import compare, odds_at, parting
 from analysis.exchanges import Exchange
 from analysis.inquiry import Inquiry, Urgency, again, ask
 from analysis.record import RunInfo
+from analysis.sides import side_by_side
 
 CHANCE = 0.01  # A pair counts if its rounding noise would flip a draw less often than this.
 CASES = 2  # More than this are needed.
@@ -102,7 +103,8 @@ class Seeds(Check):
             pair = exchange, earlier
             return all(other.key == e.key and compare(other.reply, e.reply).split for e in pair)
 
-        self.report(exchange, words, "seed", shows)
+        sides = side_by_side(exchange, earlier, ("with the same seed", "its run before"))
+        self.report(exchange, words, "seed", shows, sides=sides)
 
     def otherwise(self) -> tuple[Verdict, str]:
         if not self.profile.logprobs:

@@ -7,7 +7,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from analysis.correlation.search import correlate
-from analysis.experiment import culprit, grouping
+from analysis.experiment import culprit, grouping, recurrence
 from analysis.experiment.contrast import contrast
 from analysis.experiment.journal import BOOTS, PILOT, Boot, Journal
 from analysis.experiment.loading import load, trial_of
@@ -18,6 +18,8 @@ from analysis.exposure import Exposure
 from analysis.incidents import severity
 from analysis.record import Record, RecordError
 from analysis.wording import counted
+
+AFTER_A_FAULT = {"replay": recurrence.of_replays, "explain": recurrence.of_suspects}
 
 
 class Experiment:
@@ -57,6 +59,9 @@ class Experiment:
         journal, arms = self.journal, self.arms()
         if journal.versions:
             return culprit.judge(replace(journal, target=tuple(followed) or journal.target), arms)
+        if journal.command in AFTER_A_FAULT and arms:
+            followed = tuple(followed) or journal.target
+            return AFTER_A_FAULT[journal.command](replace(journal, target=followed), arms)
         for arm, pilots in zip(arms, self.arms(pilots=True), strict=True):
             arm.trials[:0] = [trial for trial in pilots.trials if trial.verdict == UNREADY]
         finished = journal.looks and journal.judged == len(journal.boots)
@@ -91,7 +96,8 @@ class Experiment:
     def conclude(self, followed: Sequence[str] = ()) -> Combined:
         result = self.judge(followed)
         by_flags = result.arms_differ and not self.journal.versions
-        _add_correlations(result, self.arms(), self.folder, by_flags)
+        if self.journal.command != "replay":  # Its boots all send the same, so no factor varies.
+            _add_correlations(result, self.arms(), self.folder, by_flags)
         return result
 
 

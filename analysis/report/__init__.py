@@ -3,31 +3,47 @@
 import contextlib
 from pathlib import Path
 
-from analysis.experiment import baseline
+from analysis.experiment import baseline, journal, needs
 from analysis.experiment.journal import Journal
 from analysis.experiment.result import Combined
+from analysis.experiment.verdict import Experiment
+from analysis.privacy import hosts_of
 from analysis.record import BASELINE, REPORT, SUMMARY, Record, RecordError
 from analysis.recorder import write_json, write_whole
-from analysis.report.page import hosts_of, render, render_combined
+from analysis.report.page import render, render_combined
+from analysis.reproduction import outcome, words
 from analysis.summary import Summary, summarise
+
+
+def judge(record: Record) -> Summary:
+    """With all that later commands have added to its folder."""
+    summary, flags = summarise(record), record.folder / needs.FLAGS
+    if (record.folder / BASELINE).exists():
+        baseline.hold_against(record, summary)
+    if (flags / journal.JOURNAL).is_file() and not flags.is_symlink():
+        kept = journal.read(flags)
+        if kept.arms and kept.target:
+            summary.needs = needs.weigh(Experiment(flags, kept).arms(), kept.target)
+            summary.workaround = summary.needs.workaround
+    if shrink := outcome.read(record.folder):
+        summary.shrink = words.summary_of(shrink)
+    return summary
 
 
 def build(folder: Path) -> Summary:
     record = Record(folder)
-    summary = summarise(record)
-    if (folder / BASELINE).exists():
-        baseline.hold_against(record, summary)
-    _write(folder, summary, render(record, summary))
+    summary = judge(record)
+    _write(folder, summary, render(record, summary, outcome.read(folder)))
     return summary
 
 
-def publish(folder: Path, result: Combined, journal: Journal | None = None) -> None:
+def publish(folder: Path, result: Combined, kept: Journal | None = None) -> None:
     with contextlib.suppress(OSError):  # The write meets the same error, and explains it.
         folder.mkdir(parents=True, exist_ok=True)
-    _write(folder, result, render_combined(result, _hosts(folder, result), journal))
+    _write(folder, result, render_combined(result, hosts_in(folder, result), kept))
 
 
-def _hosts(folder: Path, result: Combined) -> list[str]:
+def hosts_in(folder: Path, result: Combined) -> list[str]:
     hosts = set[str]()
     for run in (run for arm in result.arms for run in arm.runs):
         with contextlib.suppress(RecordError):

@@ -1,40 +1,48 @@
 """The HTML pages: each one file, no script, nothing fetched."""
 
 from collections.abc import Sequence
-from urllib.parse import quote, urlsplit
+from urllib.parse import quote
 
 from jinja2 import Environment, PackageLoader, StrictUndefined, Template
-from markupsafe import Markup
+from markupsafe import Markup, escape
 
-from analysis import wording
+from analysis import advice, wording
 from analysis.experiment import figure_words
 from analysis.experiment.journal import Journal
 from analysis.experiment.metrics import RULES
 from analysis.experiment.result import Combined
-from analysis.privacy import mask
-from analysis.record import REPORT, Record, RunInfo
-from analysis.report import charts
-from analysis.report.timeline import timeline
+from analysis.privacy import hosts_of, mask
+from analysis.record import REPORT, Record
+from analysis.report import charts, timeline
+from analysis.report.series import Series
+from analysis.reproduction import script
+from analysis.reproduction.outcome import Shrink
 from analysis.summary import Summary
+from monitors import xid
 
-MAX_FAULTS = 20
-MAX_REQUESTS = 24
-
-
-def hosts_of(info: RunInfo) -> list[str]:
-    names = [str(info.hardware.get("host") or "")]
-    if info.remote:
-        names.append(urlsplit(str(info.options.get("url"))).hostname or "")
-    short = [name.partition(".")[0] for name in names if name[:1].isalpha()]
-    return [name for name in names + short if name and name != "localhost"]
+# With these bounds a page stays under 3 MB, however long the run and whatever it logged.
+DETAILED_FAULTS, LISTED_FAULTS, LISTED_REQUESTS = 4, 40, 24
+TEXT_CHARS, EXCERPT_CHARS = 1200, 16_000
 
 
 def _template(name: str, hosts: Sequence[str]) -> Template:
+    def shown(value: object, most: int = TEXT_CHARS) -> str:
+        text = mask(wording.printable(str(value)), hosts)
+        return text if len(text) <= most else f"{text[:most]}…"
+
     def finalize(value: object) -> object:
         """Every value on its way into the page: masked here, then escaped by Jinja."""
         if isinstance(value, Markup):
             return value
-        return f"{value:,}" if type(value) is int else mask(wording.printable(str(value)), hosts)
+        return f"{value:,}" if type(value) is int else shown(value)
+
+    def prose(sentence: str) -> Markup:
+        parts = wording.with_code(shown(sentence))
+        return Markup().join(Markup("<code>%s</code>") % p if code else p for p, code in parts)
+
+    def excerpt(text: str) -> Markup:
+        whole = mask(wording.printable(text), hosts)
+        return escape(f"{'…' * (len(whole) > EXCERPT_CHARS)}{whole[-EXCERPT_CHARS:]}")
 
     environment = Environment(
         loader=PackageLoader("analysis.report", "."),
@@ -44,9 +52,11 @@ def _template(name: str, hosts: Sequence[str]) -> Template:
         trim_blocks=True,
         lstrip_blocks=True,
     )
+    environment.filters.update(prose=prose, excerpt=excerpt, token=_token)
     environment.globals.update(
-        words=wording, say=figure_words, rules=RULES, charts=charts, link=_link
+        words=wording, say=figure_words, rules=RULES, charts=charts, advice=advice, xid=xid
     )
+    environment.globals["link"] = _link
     return environment.get_template(name)
 
 
@@ -55,13 +65,24 @@ def _link(folder: str) -> Markup:
     return Markup(f"./{quote(folder, errors='replace')}/{REPORT}")
 
 
-def render(record: Record, summary: Summary) -> str:
+def _token(text: str) -> str:
+    return text.replace(" ", "·").replace("\n", "↵").replace("\t", "→") or "(none)"
+
+
+def render(record: Record, summary: Summary, shrink: Shrink | None) -> str:
+    series, found = Series(record), shrink and shrink.reproducer
+    source = found and script.of(found)
+    others = [fault for fault in summary.faults if fault is not summary.followed]
     return _template("report.html", hosts_of(record.info)).render(
         info=record.info,
         summary=summary,
-        timeline=Markup(timeline(record, summary)),
-        max_faults=MAX_FAULTS,
-        max_requests=MAX_REQUESTS,
+        faults=[summary.followed, *others] if summary.faults else [],
+        source=source if source and len(source) <= EXCERPT_CHARS else None,
+        timeline=timeline.timeline(record, series, summary.faults),
+        contexts=timeline.contexts(record.info, series, summary.faults),
+        detailed=DETAILED_FAULTS,
+        listed=LISTED_FAULTS,
+        max_requests=LISTED_REQUESTS,
     )
 
 

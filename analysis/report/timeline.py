@@ -1,101 +1,149 @@
-"""Traffic, GPU and events on one time axis, as SVG. No text from the record is drawn in it."""
+"""A run's charts, as SVG. No text from the record is drawn in them."""
 
-from collections import defaultdict
-from itertools import pairwise
+from dataclasses import dataclass
 
 import matplotlib
+from markupsafe import Markup
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.ticker import NullFormatter, StrMethodFormatter
 
 from analysis.evidence import KERNEL_KINDS
-from analysis.record import Ended, Record
-from analysis.report.drawing import COLOURS, RED, STYLE, inline
-from analysis.summary import Summary
+from analysis.faults import Fault
+from analysis.record import Record, RunInfo
+from analysis.report.drawing import COLOURS, INK, RED, STYLE, inline
+from analysis.report.series import Line, Point, Series
 
-Points = list[tuple[float, float]]
-MAX_POINTS = 600
-# Title, then the sample's source and value.
-PANELS = (
-    ("Requests in flight", "traffic", "in_flight"),
-    ("Requests running, by the server's metrics", "metrics", "running"),
-    ("GPU utilisation, %", "gpu", "utilisation"),
-    ("GPU memory, MiB", "gpu", "memory_mib"),
-    ("Server memory, MiB", "process", "memory_mib"),
-)
+MOST_MARKS = 40
 EVENT_ROWS = {
     "run": ("ready", "phase", "stopping", "up"),
     "server": ("fatal", "exit", "left", "down", "restart"),
     "kernel, GPU": (*KERNEL_KINDS, "throttle"),
 }
+WHOLE = StrMethodFormatter("{x:,.10g}")
 
 
-def _thinned(points: Points) -> Points:
-    """The peak of each stretch, so that a spike survives."""
-    step = -(-len(points) // MAX_POINTS) or 1
-    return [max(points[at : at + step], key=lambda p: p[1]) for at in range(0, len(points), step)]
+@dataclass(frozen=True)
+class Panel:
+    title: str
+    lines: list[list[Point]]
+    dots: bool = False
+    log: bool = False
+    top: float | None = None
 
 
-def _rate(points: Points) -> Points:
-    return [(t, max(0, b - a) / (t - s)) for (s, a), (t, b) in pairwise(points) if t - s > 0.05]
+def _panels(series: Series) -> list[Panel]:
+    def read(source: str, name: str, scale: float = 1) -> list[list[Point]]:
+        lines = list(series.readings[source, name].values())[: 2 * len(COLOURS)]
+        return [[(t, scale * value) for t, value in line.points] for line in lines]
 
+    def first(lines: dict[str, Line]) -> list[list[Point]]:
+        return [line.points for line in lines.values() if line.points][:1]
 
-def _series(record: Record) -> list[tuple[str, list[Points]]]:
-    """The panels that have data, each with a line for each device."""
-    found: dict[tuple[str, str], dict[str, Points]] = defaultdict(lambda: defaultdict(list))
-    counters = [("traffic", "generated"), ("metrics", "generated_tokens")]
-    wanted = [panel[1:] for panel in PANELS] + counters
-    for sample in record.samples():
-        for source, name in wanted:
-            if source == sample.source and name in sample.values:
-                point = (sample.t - record.info.origin, sample.values[name])
-                found[source, name][sample.device].append(point)
-    if found["traffic", "in_flight"]:
-        found["metrics", "running"].clear()
-    tokens = next((found[key][""] for key in counters if found[key]), [])
-    panels = [("Tokens generated a second", [_rate(tokens)])]
-    panels += [(title, list(found[source, name].values())) for title, source, name in PANELS]
-    return [(title, lines) for title, lines in panels if any(lines)]
-
-
-def _contexts(record: Record) -> Points:
-    return [
-        (item.t - record.info.origin, item.reply.prompt_tokens + item.reply.generated)
-        for item in record.requests()
-        if isinstance(item, Ended) and item.reply.prompt_tokens
+    ours = read("traffic", "in_flight")
+    panels = [
+        Panel("Tokens generated a second", first(series.speed)),
+        Panel("Requests in flight", ours),
+        Panel(
+            "Requests running, by the server's metrics", [] if ours else read("metrics", "running")
+        ),
+        Panel("Context at the end of a request, tokens", [series.context.points], dots=True),
+        Panel("Drafts accepted, %", first(series.acceptance), top=105),
+        Panel("Time to the first token, ms", [series.first_token.points], dots=True, log=True),
+        Panel("Time for each further token, ms", [series.token_gap.points], dots=True, log=True),
+        Panel("KV cache in use, %", read("metrics", "kv_usage", 100)),
+        Panel("GPU utilisation, %", read("gpu", "utilisation"), top=105),
+        Panel("GPU memory, MiB", read("gpu", "memory_mib")),
+        Panel("Server memory, MiB", read("process", "memory_mib")),
     ]
+    return [panel for panel in panels if any(panel.lines)]
 
 
-def _draw_events(axes: Axes, events: list[tuple[float, str]]) -> None:
-    for row, kinds in enumerate(EVENT_ROWS.values()):
-        points = _thinned([(t, row) for t, kind in events if kind in kinds])
-        axes.plot([t for t, _ in points], [row] * len(points), "d", ms=5, color=COLOURS[row])
+def _draw(axes: Axes, panel: Panel) -> None:
+    for number, points in enumerate(filter(None, panel.lines)):
+        style = "." if panel.dots or len(points) == 1 else "-"
+        colour = COLOURS[number % len(COLOURS)]
+        axes.plot(*zip(*points, strict=True), style, color=colour, lw=1.3, ms=3.5)
+    values = [value for line in panel.lines for _, value in line]
+    if panel.log and max(values) > 20 * min(values):
+        axes.set(yscale="log")
+        axes.yaxis.set_minor_formatter(NullFormatter())
+    else:
+        axes.set(ylim=(0, panel.top or 1.1 * max(values) or 1))
+    axes.set(title=panel.title)
+    axes.yaxis.set_major_formatter(WHOLE)
+
+
+def _draw_events(axes: Axes, record: Record) -> None:
+    rows = {kind: row for row, kinds in enumerate(EVENT_ROWS.values()) for kind in kinds}
+    lines, first, last = [Line() for _ in EVENT_ROWS], None, None
+    for event in record.events():
+        t = event.t - record.info.origin
+        if event.kind in rows:
+            lines[rows[event.kind]].add(t, rows[event.kind])
+        if event.kind in ("ready", "stopping"):
+            first = t if first is None and event.kind == "ready" else first
+            last = t + 0.05 if event.kind == "stopping" else None
+    for row, line in enumerate(lines):
+        times = [t for t, _ in line.points]
+        axes.plot(times, [row] * len(times), "d", ms=5, color=COLOURS[row])
     axes.set_yticks(range(len(EVENT_ROWS)), list(EVENT_ROWS))
-    axes.set(
-        title="Events", xlabel="Seconds since the run began", ylim=(-0.6, len(EVENT_ROWS) - 0.4)
-    )
+    axes.set(title="Events", xlabel="Seconds since the run began", ylim=(-0.6, len(lines) - 0.4))
+    axes.xaxis.set_major_formatter(WHOLE)
+    if first is not None:  # Only what was judged: a large model's boot can outlast its run.
+        axes.set_xlim(max(0, first - 0.5), last)
 
 
-def timeline(record: Record, summary: Summary) -> str:
-    panels = [(title, lines, "-") for title, lines in _series(record)]
-    events = [(event.t - record.info.origin, event.kind) for event in record.events()]
-    if contexts := _contexts(record):
-        panels.insert(1, ("Context at the end of each request, tokens", [contexts], "."))
+def timeline(record: Record, series: Series, faults: list[Fault]) -> Markup:
+    panels = _panels(series)
     with matplotlib.rc_context(STYLE):  # type: ignore[arg-type]
-        figure = Figure(figsize=(9.5, 1.05 * len(panels) + 1.4), layout="constrained")
+        figure = Figure(figsize=(9.5, 0.9 * len(panels) + 1.3), layout="constrained")
         column = figure.subplots(len(panels) + 1, sharex=True, squeeze=False)[:, 0]
-        for axes, (title, lines, style) in zip(column, panels, strict=False):
-            for number, points in enumerate(map(_thinned, lines)):
-                colour = COLOURS[number % len(COLOURS)]
-                axes.plot(*zip(*points, strict=True), style, color=colour, lw=1.3, ms=4)
-            axes.set(title=title, ylim=(0, 1.1 * max(1, *(v for line in lines for _, v in line))))
-        _draw_events(column[-1], events)
+        for axes, panel in zip(column, panels, strict=False):
+            _draw(axes, panel)
+        _draw_events(column[-1], record)
         for axes in column:
-            for fault in summary.faults[:MAX_POINTS]:
+            for fault in faults[:MOST_MARKS]:
                 axes.axvline(fault.seconds, color=RED, lw=1, ls="--")
-        # Only what was judged: a large model's boot can be far longer than its run.
-        marks = {kind: t for t, kind in events}
-        if "ready" in marks:
-            end = marks["stopping"] + 0.05 if marks.get("stopping", 0) > marks["ready"] else None
-            first = next(t for t, kind in events if kind == "ready")
-            column[-1].set_xlim(max(0, first - 0.5), end)
-        return inline(figure)
+        return Markup(inline(figure))
+
+
+def _boundaries(info: RunInfo, low: float, high: float) -> dict[int, str]:
+    names = {
+        "block_size": "cache block",
+        "prefill_chunk": "prefill chunk",
+        "max_context": "context limit",
+    }
+    stated = {info.flags.get(flag): name for flag, name in names.items()}
+    return {at: name for at, name in stated.items() if isinstance(at, int) and low <= at <= high}
+
+
+def contexts(info: RunInfo, series: Series, faults: list[Fault]) -> Markup | None:
+    """Each request's context against the tokens generated by then: the two usual suspects."""
+    struck = [
+        (fault.placement.generated_tokens, fault.placement.context_position)
+        for fault in faults[:MOST_MARKS]
+        if fault.placement.context_position
+    ]
+    if not (points := [point for point in series.context_by_tokens.points if point[1] > 0]):
+        return None
+    sizes = [size for _, size in (*points, *struck)]
+    low, high = min(sizes) / 2, max(sizes) * 2
+    with matplotlib.rc_context(STYLE):  # type: ignore[arg-type]
+        figure = Figure(figsize=(9.5, 3), layout="constrained")
+        axes = figure.subplots()
+        axes.set_yscale("log", base=2)
+        axes.set_yticks([1 << bits for bits in range(40) if low <= 1 << bits <= high])
+        axes.grid(axis="y", color=INK, alpha=0.2)
+        axes.plot(*zip(*points, strict=True), ".", color=COLOURS[0], ms=4)
+        for at, name in _boundaries(info, low, high).items():
+            axes.axhline(at, color=COLOURS[1], lw=1)
+            place = axes.get_yaxis_transform()
+            axes.text(0.005, at, f"{name}, {at:,}", transform=place, va="bottom", color=COLOURS[1])
+        for tokens, position in struck:
+            axes.plot(tokens, position, "X", color=RED, ms=10, clip_on=False)
+        axes.set(title="Context at the end of a request, tokens", xlabel="Tokens generated so far")
+        axes.set(xlim=(0, None), ylim=(low, high))
+        axes.xaxis.set_major_formatter(WHOLE)
+        axes.yaxis.set_major_formatter(WHOLE)
+        return Markup(inline(figure))

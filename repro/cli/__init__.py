@@ -6,6 +6,7 @@ from repro import __version__
 from repro.cli.doctor import doctor
 from repro.cli.experiments import ab, bisect
 from repro.cli.report import report
+from repro.cli.reproduce import explain, replay, shrink
 from repro.cli.scan import scan
 from repro.cli.selftest import selftest
 from repro.cli.serve import serve
@@ -13,7 +14,20 @@ from repro.cli.soak import soak, watch
 
 
 @click.group(
-    commands=[soak, ab, bisect, report, watch, scan, serve, selftest, doctor],
+    commands=[
+        soak,
+        explain,
+        ab,
+        bisect,
+        replay,
+        shrink,
+        report,
+        watch,
+        scan,
+        serve,
+        selftest,
+        doctor,
+    ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(__version__, prog_name="repro")

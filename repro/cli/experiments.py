@@ -1,26 +1,20 @@
 """`repro ab` and `repro bisect`: each writes an experiment's folder and ends with its verdict."""
 
-import contextlib
-import shlex
-import signal
-import time
-import traceback
-from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
+from repro.cli.conduct import conduct, split
 from repro.cli.options import AB, BISECT, GroupedCommand, for_many_boots
-from repro.cli.verdicts import FailureError, conclude_combined, failing_clearly, one_line
+from repro.cli.verdicts import failing_clearly
 
 if TYPE_CHECKING:
-    from repro.experiments.session import Means, Session
+    from repro.experiments.session import Session
     from repro.harness.options import Options
 
 BOOTS, BISECT_BOOTS = 5, 100
-SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 @click.command(cls=GroupedCommand, params=for_many_boots(AB))
@@ -48,7 +42,7 @@ def ab(
         raise click.UsageError(f"--max-boots is less than the {boots or BOOTS} of --boots.")
     levels = given.pop("concurrency") or ()
     given |= {"levels": levels} if len(levels) > 1 else {"concurrency": next(iter(levels), None)}
-    options, means = _split(given)
+    options, means = split(given)
     if flag:
         _require_restartable("ab", options)
     with failing_clearly():
@@ -71,7 +65,7 @@ def ab(
     own = {"flag": flag} if flag else {"arms": [f"{s.arm.name}='{s.arm.given}'" for s in setups]}
     for setup in setups:
         _require_restartable("ab", setup.options)
-    _conduct("ab", options, own, means, work)
+    conduct("ab", options, own, means, work)
 
 
 @click.command(cls=GroupedCommand, params=for_many_boots(BISECT))
@@ -95,7 +89,7 @@ def bisect(
     from repro.experiments.builds import PLACEHOLDER, Build
     from repro.harness.run import redactor
 
-    options, means = _split(given)
+    options, means = split(given)
     _require_restartable("bisect", options)
     if (versions is None) == (good is None) or (versions and (bad or repo)):
         raise click.UsageError("Give either --good REVISION, with --bad and --repo, or --versions.")
@@ -125,15 +119,7 @@ def bisect(
         most = len(session.journal.boots) + (max_boots or BISECT_BOOTS)
         Bisection(session, options, found, recipe).run(most)
 
-    _conduct("bisect", options, own, replace(means, one_a_node=recipe.installs), work)
-
-
-def _split(given: dict[str, Any]) -> "tuple[Options, Means]":
-    from repro.experiments.session import Means
-    from repro.harness.options import Options
-
-    means = Means(*(given.pop(name) for name in ("max_time", "ray", "gpus_per_boot")))
-    return Options(**{name: value for name, value in given.items() if value is not None}), means
+    conduct("bisect", options, own, replace(means, one_a_node=recipe.installs), work)
 
 
 def _require_restartable(command: str, options: "Options") -> None:
@@ -142,58 +128,3 @@ def _require_restartable(command: str, options: "Options") -> None:
             f"{command} needs a fresh boot for each trial, but a server given by --url alone is "
             "never restarted. Give its command too: --launch 'CMD {port}'."
         )
-
-
-def interrupt_on_signals() -> None:
-    """The first signal raises KeyboardInterrupt. Later ones must not cut the tidying short."""
-
-    def interrupt(*_: object) -> None:
-        for number in SIGNALS:
-            signal.signal(number, signal.SIG_IGN)
-        raise KeyboardInterrupt
-
-    for number in SIGNALS:
-        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
-            signal.signal(number, interrupt)
-
-
-def _conduct(
-    command: str,
-    options: "Options",
-    own: dict[str, Any],
-    means: "Means",
-    work: "Callable[[Session], None]",
-) -> None:
-    from analysis.record import RecordError
-    from analysis.report import publish
-    from repro.experiments.session import opened, running
-    from repro.harness.options import SetupError
-
-    began = time.monotonic()
-
-    def say(text: str) -> None:
-        with contextlib.suppress(OSError):  # A closed pipe must not end the experiment.
-            click.echo(f"[{time.monotonic() - began:6.1f}s] {one_line(text)}")
-
-    with failing_clearly(), opened(command, options, own) as experiment:
-        try:
-            with running(experiment, options, means, say) as session:
-                interrupt_on_signals()  # After Ray's start, which sets handlers of its own.
-                work(session)
-        except KeyboardInterrupt:
-            say("Interrupted.")
-        except (SetupError, RecordError):
-            raise
-        except Exception as error:
-            traceback.print_exc()  # Python would exit 1, which here means a fault.
-            raise FailureError(
-                f"repro itself failed. The same command resumes {experiment.folder}."
-            ) from error
-        result = experiment.conclude()
-        publish(experiment.folder, result, experiment.journal)
-    again, advice = f"--out {shlex.quote(str(experiment.folder))}", ""
-    if result.boots_needed:
-        advice = f"To extend it, repeat the command with {again} --max-boots {result.boots_needed}."
-    elif "this --out" in result.sentence:
-        advice = f"To go on, repeat the command with {again}."
-    conclude_combined(experiment.folder, result, advice)

@@ -8,6 +8,7 @@ from typing import Any
 import click
 
 from repro.cli import values
+from repro.cli.verdicts import note_junit
 
 TARGET, CONTAINERS = "Target (default: the embedded engine)", "Containers and other hosts"
 TRAFFIC, VERDICT, BUDGET = "Traffic", "Verdict", "Budget"
@@ -136,6 +137,42 @@ BISECT = [
     Grouped(BOOTS, "--max-boots", "Stop after this many further boots.  [default: 100]",
             type=click.IntRange(1, 100_000), metavar="N"),
 ]
+FOLLOWED = Grouped(VERDICT, "--fault", "Of the run's faults: a kind, or a signature or its start."
+                   "  [default: the worst]", multiple=True, metavar="FAULT")
+OTHER_DEFECT = Grouped(TARGET, "--defect", "For the embedded engine: this in place of the recorded "
+                       "defects, or `none`.", multiple=True, metavar="NAME")
+REPLAY = [
+    FOLLOWED,
+    OTHER_DEFECT,
+    Grouped(BOOTS, "--boots", "Replay on this many fresh boots, and give the rate.",
+            type=click.IntRange(1, 1000), metavar="N"),
+    Grouped(TRAFFIC, "--rounds", "Send the record this many times on each boot.  [default: 1]",
+            type=click.IntRange(1, 1_000_000), metavar="N"),
+    Grouped(BUDGET, "--max-time", "End by then.", type=values.DURATION),
+    Grouped(BUDGET, "--out", "A folder for the replay. With --boots, given again, it resumes.  "
+            "[default: under runs/]", type=click.Path(file_okay=False)),
+]
+SHRINK = [
+    FOLLOWED,
+    OTHER_DEFECT,
+    Grouped(BOOTS, "--boots", "Verify the reproducer on this many fresh boots.  [default: 5, or 3 "
+            "where they are slow and it never misses]", type=click.IntRange(1, 1000), metavar="N"),
+    Grouped(BUDGET, "--max-time", "Stop by then, with the best so far.  [default: 270s, or more "
+            "for slow boots and tries]", type=values.DURATION),
+]
+EXPLAIN = [
+    Grouped(ARMS, "--suspect", "A further thing to try: flags, or a whole launch command, after "
+            "any NAME=VALUE variables. May be repeated.", multiple=True, metavar="ARM"),
+    Grouped(BOOTS, "--boots", "For each suspect, and to verify the reproducer.  [default: 5]",
+            type=click.IntRange(1, 1000), metavar="N"),
+    Grouped(BUDGET, "--max-time", "For the whole. The soak gets a third at most.",
+            type=values.DURATION),
+    Grouped(BUDGET, "--out", "A folder for the run. Given again, it resumes.  [default: under "
+            "runs/]", type=click.Path(file_okay=False)),
+]
+JUNIT = Grouped(VERDICT, "--junit", "Also write the verdict and the checks to this file, as JUnit "
+                "XML.", type=click.Path(dir_okay=False, path_type=Path), expose_value=False,
+                callback=note_junit)
 # fmt: on
 
 
@@ -149,7 +186,7 @@ def _load_config(context: click.Context, _: click.Parameter, path: Path | None) 
         document = tomllib.loads(path.read_text("utf-8-sig"))
     except (OSError, ValueError) as error:
         raise click.BadParameter(f"{path}: {error}") from error
-    every = [*OPTIONS, *MANY_BOOTS, *CLUSTER, *AB, *BISECT]
+    every = [*OPTIONS, *MANY_BOOTS, *CLUSTER, *AB, *BISECT, *REPLAY, *EXPLAIN, JUNIT]
     known = [*(str(option.name) for option in every), "flags"]
     repeatable = [*(option.name for option in every if option.multiple), "flags"]
     pairs, context.default_map = list(document.items()), {}
@@ -189,13 +226,26 @@ CONFIG = click.Option(
 
 
 def shared(names: Collection[str] | None = None) -> list[click.Parameter]:
-    return [*(option for option in OPTIONS if names is None or option.name in names), CONFIG]
+    return [*(option for option in OPTIONS if names is None or option.name in names), JUNIT, CONFIG]
 
 
 def for_many_boots(own: list[Grouped]) -> list[click.Parameter]:
-    added = [*own, *CLUSTER, *MANY_BOOTS]
-    dropped = {"keep_going", "baseline", "stress", *(option.name for option in added)}
-    options = [*added, *(option for option in OPTIONS if option.name not in dropped)]
+    return _with([*own, *CLUSTER, *MANY_BOOTS], {"keep_going", "baseline", "stress"})
+
+
+def for_explain() -> list[click.Parameter]:
+    return _with(EXPLAIN, {"keep_going", "baseline"})
+
+
+def from_a_record(own: list[Grouped]) -> list[click.Parameter]:
+    kept = ("served_model", "extra_body", "hang_after")
+    chosen = (option for option in OPTIONS if option.group not in (TARGET, CONTAINERS))
+    return _with(own, {option.name for option in chosen if option.name not in kept})
+
+
+def _with(added: list[Grouped], dropped: Collection[str | None]) -> list[click.Parameter]:
+    dropped = {*dropped, *(option.name for option in added)}
+    options = [*added, *(option for option in OPTIONS if option.name not in dropped), JUNIT]
     order = [ARMS, VERSIONS, BOOTS, BUDGET, TARGET, CONTAINERS, TRAFFIC, VERDICT]
     return [*sorted(options, key=lambda option: order.index(option.group)), CONFIG]
 

@@ -4,10 +4,11 @@ from pathlib import Path
 
 import click
 
+from repro.cli.options import JUNIT
 from repro.cli.verdicts import conclude, conclude_combined, failing_clearly
 
 
-@click.command()
+@click.command(params=[JUNIT])
 @click.argument("runs", nargs=-1, required=True, type=click.Path(exists=True, path_type=Path))
 @click.option(
     "--fault",

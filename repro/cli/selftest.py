@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING
 import click
 
 from repro.cli import values
-from repro.cli.experiments import interrupt_on_signals
+from repro.cli.conduct import interrupt_on_signals
 from repro.cli.options import CLUSTER
-from repro.cli.verdicts import failing_clearly, table
+from repro.cli.verdicts import failing_clearly, one_line, table
 from repro.engine.defects.catalogue import CONTROLS, DEFECTS
 
 if TYPE_CHECKING:
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 SEEDS = click.IntRange(0, 1000)
 INTERRUPTED = 3
+LONG_PROMPT = 1000
 
 
 @click.command(context_settings={"show_default": True}, params=[*CLUSTER])
@@ -31,6 +32,11 @@ INTERRUPTED = 3
 @click.option("--duration", type=values.DURATION, default="120s", help="The most for a defect.")
 @click.option("--control-duration", type=values.DURATION, default="60s", help="For a control.")
 @click.option(
+    "--shrink/--no-shrink",
+    default=True,
+    help="Shrink one run of each defect, and try its reproducer on the sound engine.",
+)
+@click.option(
     "--out",
     type=click.Path(file_okay=False, path_type=Path),
     default="runs/selftest",
@@ -43,6 +49,7 @@ def selftest(
     control_seeds: int,
     duration: float,
     control_duration: float,
+    shrink: bool,
     out: Path,
     ray: str | None,
     gpus_per_boot: int | None,
@@ -50,14 +57,17 @@ def selftest(
 ) -> None:
     """Soak every planted defect and harmless control, and print the scorecard.
 
-    Exits 1 unless each defect is found on four in five of its seeds and every control is clean.
+    Exits 1 unless each defect is found on four in five of its seeds, its reproducer fails as
+    often and passes on the sound engine, and every control is clean.
     """
     from repro.experiments import scorecard
     from repro.experiments.pool import open_pool
     from repro.experiments.scorecard import Case
 
     cases = [
-        Case(name, ("--defect", name, *defect.flags), defect.shows_as, duration, seeds)
+        Case(
+            name, ("--defect", name, *defect.flags), defect.shows_as, duration, seeds, defect.flags
+        )
         for name, defect in DEFECTS.items()
     ]
     cases += [
@@ -80,25 +90,36 @@ def selftest(
         left = [(row.case.seeds - len(row.trials), row.case) for row in scorecard.rows(card, cases)]
         minutes = sum(count * case.seconds for count, case in left) / 60 / pool.width
         click.echo(f"{sum(count for count, _ in left)} soaks to run: {minutes:.0f} min at most.")
+        if shrink and (
+            todo := sum(bool(r.case.kinds and not r.shrunk) for r in scorecard.rows(card, cases))
+        ):
+            click.echo(f"Then {todo} shrinks, of 1 to 5 min each.")
         interrupt_on_signals()
         try:
             for trial in scorecard.run_missing(card, cases, out, flags, pool):
                 found = f"{trial.kind} after {trial.seconds} s" if trial.kind else trial.verdict
                 wrong = "" if scorecard.is_right(by_name[trial.case], trial) else "  WRONG"
                 click.echo(f"{trial.case}, seed {trial.seed}: {found}{wrong}")
+            for trial in scorecard.shrink_missing(card, cases, out, flags) if shrink else ():
+                click.echo(one_line(f"{trial.case}: {trial.shrunk and trial.shrunk.sentence}"))
         except KeyboardInterrupt:
             interrupted = True
     rows = scorecard.rows(card, cases)
     _print([row for row in rows if row.trials])
     click.echo(f"{'Interrupted; the same command resumes. ' * interrupted}The runs are in {out}.")
-    sys.exit(INTERRUPTED if interrupted else int(not all(row.passes for row in rows)))
+    passed = all(row.passes and (row.reproduces or not row.shrunk) for row in rows)
+    sys.exit(INTERRUPTED if interrupted else int(not passed))
 
 
 def _print(rows: "list[Row]") -> None:
     defects, controls = [r for r in rows if r.case.kinds], [r for r in rows if not r.case.kinds]
     if defects:
         head = ("Defect", "Found", "As", "Tokens", "Seconds", "Exit status or HTTP error")
-        table([head, *map(_defect, defects)])
+        if shrunk := [row for row in defects if row.shrunk]:
+            more = ("Reproducer", "Lines", "Shrink, s", "Fresh boots", "Sound engine")
+            table([(*head, *more), *((*_defect(row), *_reproducer(row)) for row in defects)])
+        else:
+            table([head, *map(_defect, defects)])
     if controls:
         table([("Control", "Clean", "Otherwise"), *map(_control, controls)])
     plainly = sum(any(trial.seen_plainly for trial in row.trials) for row in defects)
@@ -107,6 +128,11 @@ def _print(rows: "list[Row]") -> None:
         click.echo(
             f"Found {sum(row.passes for row in defects)} of {len(defects)} defects; exit status "
             f"and HTTP errors alone would have shown {plainly}."
+        )
+    if defects and shrunk:
+        click.echo(
+            f"{sum(row.reproduces for row in shrunk)} of {len(shrunk)} reproducers fail on fresh "
+            "boots and pass on the sound engine."
         )
     if controls:
         click.echo(
@@ -125,6 +151,24 @@ def _defect(row: "Row") -> tuple[str, ...]:
         "" if tokens is None else f"{tokens:,.0f}",
         "" if seconds is None else f"{seconds:.0f}",
         f"{sum(trial.seen_plainly for trial in row.trials)} of {len(row.trials)}",
+    )
+
+
+def _reproducer(row: "Row") -> tuple[str, ...]:
+    trial = row.shrunk
+    if not (trial and (shrunk := trial.shrunk) and shrunk.verified):
+        return ("none" if trial else "", "", "", "", "")
+    sent = [f"{shrunk.requests}{' at once' * (shrunk.concurrency == shrunk.requests > 1)}"]
+    sent += [f"of {shrunk.longest_prompt:,} tokens"] * (shrunk.longest_prompt > LONG_PROMPT)
+    sent += [f"x {shrunk.rounds:,}"] * (shrunk.rounds > 1)
+    sent += [f"+ {shrunk.controls}"] * bool(shrunk.controls)
+    status = trial.status_when_sound
+    return (
+        " ".join(sent),
+        str(shrunk.lines),
+        f"{shrunk.seconds:.0f}",
+        f"{shrunk.faulted} of {shrunk.boots}",
+        "no end" if status is None else f"exit {status}",
     )
 
 

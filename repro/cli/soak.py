@@ -1,17 +1,13 @@
 """`repro soak` and `repro watch`: each writes a run folder and ends with its verdict."""
 
 import random
-from collections.abc import Callable, Coroutine
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
+from repro.cli.conduct import record_run, split
 from repro.cli.options import GroupedCommand, shared
-from repro.cli.verdicts import conclude, failing_clearly
-
-if TYPE_CHECKING:
-    from repro.harness.run import Run
+from repro.cli.verdicts import conclude
 
 WATCH_OPTIONS = (
     "url", "api_key", "header", "log", "log_cmd", "kernel_log_cmd", "gpus", "hang_after",
@@ -27,7 +23,7 @@ def soak(**given: Any) -> None:
 
     if given["seed"] is None:
         given["seed"] = random.randrange(1_000_000)
-    _run("soak", work, given)
+    conclude(record_run("soak", work, split(given)[0]))
 
 
 @click.command(params=shared(WATCH_OPTIONS))
@@ -38,24 +34,4 @@ def watch(**given: Any) -> None:
     """
     from repro.harness.watch import watch as work
 
-    _run("watch", work, given)
-
-
-def _run(
-    command: str, work: "Callable[[Run], Coroutine[Any, Any, None]]", given: dict[str, Any]
-) -> None:
-    from analysis.experiment import baseline
-    from repro.cli.view import View
-    from repro.harness.options import Options
-    from repro.harness.run import Run
-
-    options, view = Options(**{k: v for k, v in given.items() if v is not None}), View()
-    with failing_clearly():
-        options.validate()
-        earlier = baseline.collect([Path(folder) for folder in options.baseline])
-        run = Run(command, options, view.feed)
-        if earlier:
-            baseline.keep(earlier, run.folder)
-        with view.showing(run):
-            run.carry_out(work)
-    conclude(run.folder)
+    conclude(record_run("watch", work, split(given)[0]))

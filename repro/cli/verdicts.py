@@ -1,6 +1,8 @@
 """How every command ends: the verdict on the terminal and in the exit status."""
 
 import contextlib
+import os
+import shlex
 import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -55,6 +57,29 @@ def _announce(verdict: str, sentence: str, details: Iterable[str]) -> None:
         click.echo(f"  {one_line(line)}")
 
 
+def note_junit(context: click.Context, _: click.Parameter, path: Path | None) -> None:
+    """Checked now, so that a long run does not end in a file that cannot be written."""
+    if path is not None:
+        nearest = next(folder for folder in path.absolute().parents if folder.exists())
+        if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+            raise click.BadParameter(f"nothing can be written in {nearest}.")
+    context.meta["junit"] = path
+
+
+def _write_junit(
+    result: "Summary | Combined", verdict: str, lines: list[str], hosts: list[str]
+) -> None:
+    from analysis import junit
+    from analysis.recorder import write_whole
+
+    context = click.get_current_context()
+    if path := context.meta.get("junit"):
+        with contextlib.suppress(OSError):  # The write meets the same error, and explains it.
+            path.parent.mkdir(parents=True, exist_ok=True)
+        with failing_clearly():
+            write_whole(path, junit.render(str(context.info_name), result, verdict, lines, hosts))
+
+
 def _leave(folder: Path, status: int) -> NoReturn:
     from analysis.record import REPORT
 
@@ -63,29 +88,44 @@ def _leave(folder: Path, status: int) -> NoReturn:
     sys.exit(status)
 
 
-def conclude(folder: Path) -> NoReturn:
+def conclude(folder: Path, verdict: str | None = None) -> NoReturn:
+    """`verdict` is the command's own, where that is not the run's."""
+    from analysis import advice
+    from analysis.privacy import hosts_of
+    from analysis.record import Record
     from analysis.report import build
+    from analysis.reproduction.outcome import CANDIDATE, ISSUE, SCRIPT
 
     with failing_clearly():
-        summary = build(folder)
-    unusable = not summary.ready and not summary.faults
+        summary, info = build(folder), Record(folder).info
+    unusable, verdict = not summary.ready and not summary.faults, verdict or summary.verdict
+    lines = [*filter(None, [summary.workaround]), summary.sentence, *_details(summary)]
+    steps = advice.what_next(summary, info, shlex.quote(str(folder)))
+    advised = [f"Next: {step}" for step in steps] if summary.faults or summary.replay else []
     with contextlib.suppress(OSError):  # The terminal may be gone; the status still counts.
         if unusable:
             click.echo(f"Error: {one_line(summary.sentence.partition(': ')[2])}", err=True)
             for note in summary.notes:
                 click.echo(f"  {one_line(note.text)}", err=True)
         else:
-            _announce(summary.verdict, summary.sentence, _details(summary))
-    _leave(folder, FailureError.exit_code if unusable else STATUS[summary.verdict])
+            _announce(verdict, lines[0], [*lines[1:], *advised])
+        for title, name in (("Reproducer", SCRIPT), ("Unverified", CANDIDATE), ("Issue", ISSUE)):
+            if summary.shrink and (folder / name).is_file():
+                click.echo(f"{title}: {(folder / name).resolve()}")
+    _write_junit(summary, verdict, lines, hosts_of(info))
+    _leave(folder, FailureError.exit_code if unusable else STATUS[verdict])
 
 
 def conclude_combined(folder: Path, result: "Combined", advice: str = "") -> NoReturn:
+    from analysis.report import hosts_in
+
+    found = [correlation.sentence for correlation in result.correlations]
+    cautions = [f"Caution: {line}" for line in result.cautions]
+    lines = [*filter(None, [*result.details, *found, *cautions, advice])]
     with contextlib.suppress(OSError):
         _tabulate(result)
-        found = [correlation.sentence for correlation in result.correlations]
-        cautions = [f"Caution: {line}" for line in result.cautions]
-        lines = filter(None, [*result.details, *found, *cautions, advice])
         _announce(result.verdict, result.sentence, lines)
+    _write_junit(result, result.verdict, [result.sentence, *lines], hosts_in(folder, result))
     _leave(folder, STATUS[result.verdict])
 
 
@@ -114,13 +154,18 @@ def _tabulate(result: "Combined") -> None:
 def _details(summary: "Summary") -> Iterator[str]:
     from analysis.wording import accuracy, ruled_out
 
+    if summary.needs:
+        yield from summary.needs.lines
+    if summary.shrink and summary.shrink.sentence:
+        yield summary.shrink.sentence
     for fault in summary.faults[:SHOWN_FAULTS]:
         times = f" ({fault.count:,} times)" if fault.count > 1 else ""
         yield f"{fault.kind}{times}: {fault.summary}"
         if fault.aftermath.words:
             yield fault.aftermath.words
         yield f"Signature: {fault.signature}"
-        yield from (c.sentence for c in summary.correlations if c.fault == fault.signature)
+        found = (c for c in summary.correlations if c.fault == fault.signature)
+        yield from (c.sentence for c in found if c.named or not (summary.shrink or summary.replay))
     if summary.baseline:
         yield from summary.baseline.details
     for fault in summary.ignored[:SHOWN_FAULTS]:

@@ -42,10 +42,10 @@ def typed(base: Options, a: str | None, b: str | None, named: Sequence[str]) -> 
         )
     if len(set(names)) < len(names):
         raise SetupError("Two arms have the same name.")
-    return [_setup(name, text, base) for name, text in given]
+    return [setup(name, text, base) for name, text in given]
 
 
-def _setup(name: str, text: str, base: Options) -> Setup:
+def setup(name: str, text: str, base: Options) -> Setup:
     """Variables, and then either flags or a whole command."""
     rest, variables = text, []
     try:
@@ -90,8 +90,8 @@ def on_and_off(base: Options, feature: str, server: str) -> list[Setup]:
     """What the base command says of the feature is taken out of the arm that it is wrong for."""
     switch = switches.switch(server, feature)
     for word in (*switch.on.split(), *switch.off.split()):
-        base = _without(base, re.escape(word), valued=False)
-    bare = _without(base, switch.own, valued=True) if switch.own else base
+        base = without(base, re.escape(word), valued=False)
+    bare = without(base, switch.own, valued=True) if switch.own else base
     if switch.example and bare == base:
         raise SetupError(
             f"--flag {feature} takes the draft flags out of one arm, so give them in --launch or "
@@ -102,15 +102,15 @@ def on_and_off(base: Options, feature: str, server: str) -> list[Setup]:
             "Flags cannot be appended to a compose command. Put {flags} where the server gets "
             "them, as in 'FLAGS=\"{flags}\" docker compose up', or give the arms as variables."
         )
-    setups = [_setup(feature, switch.on, base), _setup(f"no-{feature}", switch.off, bare)]
-    for setup, on in zip(setups, (True, False), strict=True):
-        setup.arm.asks, setup.arm.understood = {switches.SETTINGS[feature]: on}, True
+    setups = [setup(feature, switch.on, base), setup(f"no-{feature}", switch.off, bare)]
+    for each, on in zip(setups, (True, False), strict=True):
+        each.arm.asks, each.arm.understood = {switches.SETTINGS[feature]: on}, True
     if switch.example:
         setups[1].arm.given = "without the draft flags"
     return setups
 
 
-def _without(options: Options, pattern: str, valued: bool) -> Options:
+def without(options: Options, pattern: str, valued: bool) -> Options:
     value = rf"(?:(?:=|(?:\s|\\\n)+(?!-|\{{flags\}})){WORD})?" if valued else ""
     before = r"(?<!\S)" if valued else r"""(?<![^\s'"])"""  # A value's own quotes must stay whole.
     flag = re.compile(rf"{before}(?:{pattern}){value}(?=[\s;&|'\"]|$)")

@@ -2,6 +2,8 @@
 
 import contextlib
 import json
+import subprocess
+import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,14 +14,19 @@ from msgspec import Struct
 from analysis.experiment.loading import load
 from analysis.record import FORMAT, RecordError, read_versioned
 from analysis.recorder import write_json
+from analysis.reproduction import outcome, script
+from analysis.summary import Shrunk
 from repro import __version__
 from repro.experiments.jobs import Job
 from repro.experiments.pool import Pool
 from repro.experiments.session import held
 from repro.harness.options import Options
+from repro.shrinking.bench import Bench
+from workloads.types import Profile
 
 SCORECARD = "scorecard.json"
-FOUND_SHARE = 0.8  # Of a defect's seeds.
+FOUND_SHARE = 0.8  # Of a defect's seeds, and of its reproducer's boots.
+SOUND_SECONDS = 1800
 
 
 @dataclass(frozen=True)
@@ -29,6 +36,7 @@ class Case:
     kinds: tuple[str, ...]  # That it may show as; none for a harmless control.
     seconds: float
     seeds: int
+    sound: tuple[str, ...] = ()  # The arguments without the defect.
 
 
 class Trial(Struct, kw_only=True):
@@ -40,6 +48,8 @@ class Trial(Struct, kw_only=True):
     seconds: float | None = None  # From readiness to the finding.
     tokens: int | None = None
     seen_plainly: bool = False  # By the exit status or an HTTP error alone.
+    shrunk: Shrunk | None = None  # Of one trial of each defect.
+    status_when_sound: int | None = None  # Its reproducer's, on the engine without the defect.
 
 
 class Scorecard(Struct, kw_only=True):
@@ -90,6 +100,48 @@ def run_missing(
         yield card.trials[-1]
 
 
+def shrink_missing(
+    card: Scorecard, cases: list[Case], folder: Path, flags: tuple[str, ...]
+) -> Iterator[Trial]:
+    """An ordinary `repro shrink` of the first run that found each defect."""
+    for row in rows(card, cases):
+        if row.case.kinds and row.right and not row.shrunk:
+            trial, run = row.right[0], folder / row.right[0].folder
+            _shrink(run)
+            record, summary = load(run)
+            if summary.shrink and summary.shrink.verified:
+                options = Options(flags=("--seed", str(trial.seed), *row.case.sound, *flags))
+                with contextlib.closing(
+                    Bench(options, "", record.info.profile or Profile(), False)
+                ) as bench:
+                    source = _script_of(run)
+                    trial.status_when_sound = bench.attempt(source, True, SOUND_SECONDS).status
+            trial.shrunk = summary.shrink
+            write_json(folder / SCORECARD, card)
+            yield trial
+
+
+def _shrink(run: Path) -> None:
+    command = [sys.executable, "-P", "-m", "repro", "shrink", str(run.absolute())]
+    with subprocess.Popen(
+        command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, start_new_session=True
+    ) as process:
+        try:
+            said = process.communicate()[1].decode(errors="replace")
+        finally:
+            process.terminate()
+            process.wait()
+    if process.returncode not in (1, 3):
+        raise RecordError(f"{run} could not be shrunk. {said.strip()[-2000:]}")
+
+
+def _script_of(run: Path) -> str:
+    """Written anew from its data, as nothing in a run folder is executed."""
+    state = outcome.read(run)
+    assert state and state.reproducer
+    return script.of(state.reproducer)
+
+
 def _score(case: Case, seed: int, out: Path) -> Trial:
     record, summary = load(out)
     if not (summary.ready or summary.faults):
@@ -124,9 +176,20 @@ class Row:
         return [trial for trial in self.trials if is_right(self.case, trial)]
 
     @property
+    def shrunk(self) -> Trial | None:
+        return next((trial for trial in self.trials if trial.shrunk), None)
+
+    @property
     def passes(self) -> bool:
         share = FOUND_SHARE if self.case.kinds else 1
         return len(self.right) >= share * len(self.trials) > 0
+
+    @property
+    def reproduces(self) -> bool:
+        trial = self.shrunk
+        if not (trial and trial.shrunk and trial.status_when_sound == 0):
+            return False
+        return trial.shrunk.faulted >= FOUND_SHARE * trial.shrunk.boots
 
     def usual(self, figure: Callable[[Trial], float | None]) -> float | None:
         figures = [value for value in map(figure, self.right) if value is not None]

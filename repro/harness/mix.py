@@ -10,9 +10,9 @@ from dataclasses import dataclass, field
 
 from analysis.inquiry import Urgency
 from repro.harness.alarm import Alarm
-from repro.harness.controls import Controls
 from repro.harness.fitting import Fitting
 from repro.harness.observers import Observers
+from repro.harness.programme import CLOSING_SECONDS, Programme
 from repro.harness.run import Run
 from repro.harness.tasks import together
 from repro.harness.traffic import Lane, Traffic
@@ -25,7 +25,6 @@ LONGEST_TURN = 60.0  # Suspects wait for a turn to end.
 LEAST_SHARE = 0.7
 CANARY_SHARE = 0.08  # Of the run's time.
 CANARY_GAP = 1.0
-CLOSING_SECONDS = 15.0  # Past the budget, to settle what is still suspect.
 
 
 @dataclass
@@ -39,10 +38,9 @@ class Strand:
     debt: float = 0  # Seconds by which its requests outlasted its turns.
 
 
-class Mix:
+class Mix(Programme):
     def __init__(self, run: Run, traffic: Traffic, fitting: Fitting, alarm: Alarm) -> None:
-        self._run, self._traffic, self._fitting, self._alarm = run, traffic, fitting, alarm
-        self._options = run.options
+        super().__init__(run, traffic, fitting, alarm)
         self._strands = [Strand(workload) for workload in run.workloads if workload is not MEASURE]
         self._measure = Strand(MEASURE) if MEASURE in run.workloads else None
         self._zero = (0.0, 0.0, 0)  # The seconds, clock and tokens from which the budget counts.
@@ -50,11 +48,8 @@ class Mix:
         self._rounds = 0
         self._round_end = (0.0, 0.0)  # In seconds and in tokens.
         self._round_size = (0.0, 0.0)
-        self._controls = Controls(run, traffic)
         self._baselined = 0  # The boot whose canaries are on record.
         self._canaries_sent, self._canary_seconds, self._last_canary = 0, 0.0, 0.0
-        self.halted = self.finished = False
-        self.last_useful_boot = 0  # In which a workload had a turn.
 
     @property
     def elapsed(self) -> float:
@@ -77,11 +72,7 @@ class Mix:
         late = seconds is not None and self.elapsed >= seconds
         return self.finished or late or (tokens is not None and self._generated >= tokens)
 
-    def goes_on(self) -> bool:
-        return not (self.halted or self._alarm.rings() or self.spent)
-
     async def play(self, observers: Observers) -> None:
-        """Until the budget is spent or it is halted. Called again, it goes on from there."""
         if self._baselined != self._traffic.boot and not await self._begin_boot(observers):
             return
         if self._measure:
@@ -115,10 +106,6 @@ class Mix:
         await self._traffic.play("canary", probes.in_turn(self._check_up()), go_on)
         self._run.say("closing", "The budget is spent.")
         await self._controls.serve(go_on, left=CLOSING_SECONDS / 2, least=Urgency.SUSPECT)
-
-    async def follow_up(self, go_on: Callable[[], bool], seconds: float) -> None:
-        """After a finding: its aftermath, and other suspects, which may name the fault better."""
-        await self._controls.serve(go_on, left=seconds / 4, least=Urgency.SUSPECT)
 
     async def _begin_boot(self, observers: Observers) -> bool:
         if self._measure and self._traffic.boot > 1:  # Its figures are of one boot.

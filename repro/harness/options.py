@@ -52,6 +52,11 @@ class Options(Struct, kw_only=True):
     duration: float | None = None
     tokens: int | None = None
     out: str | None = None
+    # Set by `replay`.
+    replay: str | None = None  # The run folder.
+    replay_boot: int | None = None  # That of its boots which had the fault.
+    expected: str | None = None  # That fault's signature.
+    rounds: int = 1
     # Set by an experiment for its boots.
     levels: tuple[int, ...] = ()  # From `--concurrency`, where that lists several.
     measured: bool = False  # The `measure` workload comes first.

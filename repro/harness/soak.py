@@ -13,6 +13,8 @@ from repro.harness.fitting import Fitting
 from repro.harness.mix import Mix
 from repro.harness.observers import STRAGGLER_SECONDS, Observers
 from repro.harness.options import SetupError
+from repro.harness.programme import Programme
+from repro.harness.replay import Replay
 from repro.harness.run import Run
 from repro.harness.server import free_port
 from repro.harness.tasks import beside, end_task
@@ -42,7 +44,8 @@ class Soak:
     def __init__(self, run: Run, client: Client) -> None:
         self._run, self._client = run, client
         self._traffic, self._alarm = Traffic(run, client), Alarm(run)
-        self._mix = Mix(run, self._traffic, Fitting(run, self._traffic, client), self._alarm)
+        kind, fitting = Replay if run.options.replay else Mix, Fitting(run, self._traffic, client)
+        self._programme: Programme = kind(run, self._traffic, fitting, self._alarm)
 
     async def one_boot(self) -> bool:
         """Whether another is wanted. A server that is not ours is waited for, not restarted."""
@@ -58,7 +61,9 @@ class Soak:
             try:
                 await observers.watch_machine()
                 await boot.start()
-                if not await boot.wait_until_ready(lambda: traffic.boot > 1 and self._mix.spent):
+                if not await boot.wait_until_ready(
+                    lambda: traffic.boot > 1 and self._programme.spent
+                ):
                     return False
                 run.say("ready", f"The server at {self._client.url} is ready.", boot=traffic.boot)
                 beside(stack, boot.report_exit())
@@ -70,23 +75,25 @@ class Soak:
         return False
 
     async def _drive(self, observers: Observers) -> bool:
-        run, mix, alarm = self._run, self._mix, self._alarm
+        run, programme, alarm = self._run, self._programme, self._alarm
         while True:
-            mix.halted = False
-            serves = await self._watch(mix.play(observers), lambda: mix.spent, observers)
+            programme.halted = False
+            serves = await self._watch(
+                programme.play(observers), lambda: programme.spent, observers
+            )
             if serves is None and not run.must_end:
-                serves = await self._watch(mix.close(), lambda: False, observers)
+                serves = await self._watch(programme.close(), lambda: False, observers)
             if serves is None:
                 await observers.look_now()
                 if await run.wait(STRAGGLER_SECONDS, alarm.rings):
                     await self._examine(observers, None)
                 return False
             spoiled = any(f.aftermath.scope is Scope.EVERYONE for f in alarm.rings())
-            if not alarm.settle(serves) or mix.spent or run.must_end:
+            if not alarm.settle(serves) or programme.spent or run.must_end:
                 return False
             # A restart would set back the count of tokens to the fault that is followed.
             if not serves or (spoiled and not (run.options.attached or run.options.fault)):
-                if futile := self._traffic.boot - mix.last_useful_boot >= FUTILE_BOOTS:
+                if futile := self._traffic.boot - programme.last_useful_boot >= FUTILE_BOOTS:
                     run.say(
                         "note", f"{FUTILE_BOOTS} boots in a row failed before any workload ran."
                     )
@@ -100,7 +107,7 @@ class Soak:
         async with AsyncExitStack() as stack:
             task = beside(stack, work)
             await self._run.wait(float("inf"), lambda: self._alarm.rings() or task.done() or over())
-            self._mix.halted = True
+            self._programme.halted = True
             await self._rule_out_hang()
             if self._alarm.rings():
                 return await self._examine(observers, task)
@@ -155,7 +162,7 @@ class Soak:
             return not self._is_dead()
 
         async with AsyncExitStack() as stack:
-            task = beside(stack, self._mix.follow_up(go_on, FOLLOW_UP_SECONDS))
+            task = beside(stack, self._programme.follow_up(go_on, FOLLOW_UP_SECONDS))
             await self._run.wait(FOLLOW_UP_SECONDS, task.done)
 
     async def _still_serves(self) -> bool:

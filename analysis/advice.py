@@ -1,0 +1,96 @@
+"""How sure a run's verdict is, and what to do next."""
+
+from collections.abc import Iterator
+
+from analysis import wording
+from analysis.faults import Fault
+from analysis.record import RunInfo
+from analysis.reproduction.outcome import CANDIDATE, ISSUE, SCRIPT
+from analysis.summary import Summary
+from monitors import xid
+
+# Why a fault of this kind is the server's.
+GROUNDS = {
+    "crash": "The server ended or restarted, and nothing of ours asked it to.",
+    "hang": "No token moved for longer than the open prompts can explain.",
+    "gpu": "The driver reported it for a GPU or a process of this server.",
+    "error": "The request was valid, and the server itself says that it failed.",
+    "protocol": "The reply breaks a rule that this server otherwise keeps.",
+    "leak": "The code word is one of 2.3 million, and this conversation was never told it.",
+    "divergence": "The server was held against itself, and against its own rounding noise.",
+    "acceptance_collapse": "Acceptance was held against the same boot's earlier rate.",
+    "cache_miss": "The same prompt missed five times in a row, where others had hit.",
+    "resource_leak": "The reading was taken while idle, and rose again under test traffic.",
+    "slowdown": "The same request was timed several times, against the same boot's earlier speed.",
+}
+BY_CONTROLS = "Controls show that the model does not do this by itself."
+
+
+def first_xid(fault: Fault) -> int | None:
+    """The one that is not only the echo of another, if there is such."""
+    codes = [entry.xid for entry in fault.evidence if entry.xid is not None]
+    return min(codes, key=lambda code: xid.look_up(code).follows_another, default=None)
+
+
+def how_sure(summary: Summary) -> Iterator[str]:
+    if not summary.faults:
+        yield from filter(None, [wording.ruled_out(summary.exposure)])
+        passed = sum(check.verdict == "pass" for check in summary.checks)
+        unknown = sum(check.verdict == "unknown" for check in summary.checks)
+        yield f"{wording.counted(passed, 'check')} passed, and {unknown} could not be made."
+        return
+    fault, shrunk, needs = summary.followed, summary.shrink, summary.needs
+    own = fault.kind in ("empty", "degenerate", "wrong_answer")
+    yield GROUNDS.get(fault.kind, BY_CONTROLS if own else "A check of your own reported it.")
+    if needs and needs.boots:
+        yield f"It struck {needs.faulted} of {wording.counted(needs.boots, 'further boot')}."
+    if shrunk and shrunk.verified:
+        yield shrunk.sentence
+    elif not needs and not fault.aftermath.tries and fault.count == 1:
+        yield "It was seen once, so how often it strikes is not known."
+
+
+def what_next(summary: Summary, info: RunInfo, run: str = "RUN") -> Iterator[str]:
+    """`run` is the folder, as it would be typed."""
+    options = info.options
+    target = " --launch …" * bool(options.get("launch") or options.get("url"))
+    if not summary.faults:
+        yield from _without_a_fault(summary, info)
+        return
+    fault, shrunk = summary.followed, summary.shrink
+    if (code := first_xid(fault)) is not None and xid.look_up(code).hits_whole_gpu:
+        found = xid.look_up(code)
+        yield f"Xid {code} points to {found.cause}, and not to the server. {found.advice}"
+        return
+    if info.command == "watch":
+        yield "Bring it on with traffic that can be sent again: `repro explain --launch …`."
+        return
+    if summary.needs:
+        safe = [need.how for need in summary.needs.having("needed") if not need.spoiled]
+        yield from [f"Until it is fixed, run the server {' or '.join(safe)}."] * bool(safe)
+    if shrunk and shrunk.verified:
+        yield f"Read `{ISSUE}`, and send it to the server's maintainers."
+        yield f"To check a fix, run `python3 {SCRIPT} URL`: it exits 0 once the fault is gone."
+        yield from [f"`{SCRIPT}` may hold text from your own traffic."] * shrunk.own_text
+    elif shrunk and shrunk.requests:
+        yield f"`{CANDIDATE}` is the best so far, unverified. `repro shrink {run}{target}` goes on."
+    elif shrunk and shrunk.sentence:
+        yield f"`{ISSUE}` has what is known. `repro replay {run}{target} --boots 10` gives a rate."
+    else:
+        yield f"For a small script and a bug report: `repro shrink {run}{target}`."
+        yield f"For its rate, or to check a fix: `repro replay {run}{target} --boots 5`."
+    if not summary.needs and info.command != "explain":
+        yield "For the flags that it needs, and a workaround: `repro explain` in place of `soak`."
+
+
+def _without_a_fault(summary: Summary, info: RunInfo) -> Iterator[str]:
+    if summary.verdict == "fault":
+        yield "Compare the two set-ups on fresh boots with `repro ab`."
+    elif not summary.ready:
+        yield "See why the server did not start, in `server.log`."
+    elif summary.verdict == "inconclusive":
+        yield "Mend what the first line names, or give a larger `--duration`, and run it again."
+    elif info.command == "replay" or info.options.get("replay"):
+        yield "One replay may miss a race. `--boots 5` gives a rate, and `--rounds 3` a longer try."
+    elif info.command != "watch":
+        yield "For a rarer fault, soak for longer, and with your own traffic: `--trace FILE`."

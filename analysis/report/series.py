@@ -1,0 +1,107 @@
+"""What the charts draw, read from a record in one pass and in bounded memory."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from statistics import fmean
+
+from analysis.record import Ended, Record
+from monitors.types import Sample
+
+Point = tuple[float, float]
+MOST_POINTS = 500
+LEAST_DRAFTS = 12  # Of which a share is worth drawing.
+
+
+def _peak(points: list[Point]) -> Point:
+    return max(points, key=lambda point: point[1])
+
+
+def _mean(points: list[Point]) -> Point:
+    return fmean(x for x, _ in points), fmean(y for _, y in points)
+
+
+class Line:
+    """Once it is full, neighbours are merged: to their peak, so that a spike survives."""
+
+    def __init__(self, merge: Callable[[list[Point]], Point] = _peak) -> None:
+        self._merge, self._each = merge, 1
+        self._points: list[Point] = []
+        self._pending: list[Point] = []
+
+    def add(self, x: float, y: float) -> None:
+        self._pending.append((x, y))
+        if len(self._pending) >= self._each:
+            self._points.append(self._merge(self._pending))
+            self._pending = []
+        if len(points := self._points) >= MOST_POINTS:
+            self._points = [self._merge(points[at : at + 2]) for at in range(0, len(points), 2)]
+            self._each *= 2
+
+    @property
+    def points(self) -> list[Point]:
+        return self._points + ([self._merge(self._pending)] if self._pending else [])
+
+
+class Series:
+    def __init__(self, record: Record) -> None:
+        self._origin = record.info.origin
+        # By a sample's source and value, and then by its device.
+        self.readings = defaultdict[tuple[str, str], dict[str, Line]](lambda: defaultdict(Line))
+        self.speed = {"traffic": Line(_mean), "metrics": Line(_mean)}
+        self.acceptance = {"metrics": Line(_mean), "acceptance": Line(_mean)}
+        self.first_token, self.token_gap, self.context = Line(), Line(), Line()
+        self.context_by_tokens = Line()
+        self._counted: dict[str, Point] = {}
+        self._drafts: Point | None = None
+        self._generated = 0
+        for sample in record.samples():
+            self._read(sample)
+        for item in record.requests():
+            if isinstance(item, Ended):
+                self._count(item)
+
+    def _read(self, sample: Sample) -> None:
+        t, values, source = sample.t - self._origin, sample.values, sample.source
+        for name in values.keys() & {
+            "in_flight",
+            "running",
+            "kv_usage",
+            "utilisation",
+            "memory_mib",
+        }:
+            self.readings[source, name][sample.device].add(t, values[name])
+        total = values.get("generated" if source == "traffic" else "generated_tokens")
+        if source in self.speed and total is not None:
+            then, before = self._counted.setdefault(source, (t, total))
+            if t - then > 0.5:
+                self.speed[source].add(t, max(0, total - before) / (t - then))
+                self._counted[source] = t, total
+        if source in self.acceptance and (share := self._accepted(sample)) is not None:
+            self.acceptance[source].add(t, 100 * min(1, share))
+
+    def _accepted(self, sample: Sample) -> float | None:
+        values = sample.values
+        if not {"accepted", "drafted"} <= values.keys():
+            # A length counts the token that needs no draft.
+            length = values.get("accept_length", values.get("mean_length", 0))
+            return 1 - 1 / length if length >= 1 else values.get("rate")
+        now = values["accepted"], values["drafted"]
+        if sample.source == "acceptance":  # A log line counts its own interval.
+            return now[0] / now[1] if now[1] else None
+        if self._drafts is None or now[1] < self._drafts[1]:
+            self._drafts = now
+        if (drafted := now[1] - self._drafts[1]) < LEAST_DRAFTS:
+            return None
+        accepted, self._drafts = now[0] - self._drafts[0], now
+        return max(0, accepted) / drafted
+
+    def _count(self, ended: Ended) -> None:
+        t, reply = ended.t - self._origin, ended.reply
+        self._generated += reply.generated
+        if reply.prompt_tokens:
+            self.context.add(t, reply.prompt_tokens + reply.generated)
+            self.context_by_tokens.add(self._generated, reply.prompt_tokens + reply.generated)
+        if times := reply.chunk_ms:
+            self.first_token.add(t, max(1, times[0]))
+            if len(times) > 2 and times[-1] > times[0]:
+                self.token_gap.add(t, (times[-1] - times[0]) / max(1, reply.generated - 1))

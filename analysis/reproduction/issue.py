@@ -1,0 +1,200 @@
+"""`issue.md`: a bug report for the server's maintainers, with private details masked."""
+
+import re
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from analysis import wording
+from analysis.faults import Fault
+from analysis.incidents import FATAL
+from analysis.privacy import hosts_of, mask
+from analysis.record import RunInfo
+from analysis.reproduction import script, words
+from analysis.reproduction.outcome import SCRIPT, Reproducer, Shrink
+from analysis.summary import Summary
+from monitors import fatal_lines
+from monitors.fatal_rules import QUOTES_A_REQUEST
+
+SERVERS = {"vllm": "vLLM", "sglang": "SGLang", "llamacpp": "llama.cpp", "ollama": "Ollama"}
+LOG_BEFORE, LOG_LINES, LINE_CHARS = 14, 45, 300
+PASTED_LINES, PASTED_CHARS = 150, 20_000
+TITLE_CHARS = 110
+_SPECIAL = re.compile(r"[\\`*_\[\]<>|~&$]|(?<!\w)[#@]|(?<=:)(?=//)|(?<=www)(?=\.)")
+
+
+class Writer:
+    """Every text from a record goes through `text`, `code` or `block`."""
+
+    def __init__(self, hosts: list[str]) -> None:
+        self.masked: Callable[[object], str] = lambda v: mask(wording.printable(str(v)), hosts)
+
+    def text(self, value: object) -> str:
+        """An empty comment keeps an address, a mention or a number from becoming a link."""
+
+        def escaped(match: re.Match[str]) -> str:
+            return f"{match[0]}<!---->" if match[0] in ("", "@", "#") else f"\\{match[0]}"
+
+        return _SPECIAL.sub(escaped, " ".join(self.masked(value).split()))
+
+    def code(self, value: object) -> str:
+        line = " ".join(self.masked(value).split()) or " "
+        fence, pad = _fence(line, 1), " " * ("`" in line)
+        return f"{fence}{pad}{line}{pad}{fence}"
+
+    def sentence(self, value: str) -> str:
+        """One of ours, in which backticks mark code."""
+        parts = wording.with_code(value)
+        return "".join(self.code(p) if code else _spaced(p, self.text(p)) for p, code in parts)
+
+    def block(self, value: str, language: str = "text") -> str:
+        body = self.masked(value).strip("\n")
+        return f"{_fence(body, 3)}{language}\n{body}\n{_fence(body, 3)}"
+
+    def table(self, rows: list[tuple[str, ...]]) -> str:
+        """Of cells that are Markdown already."""
+        lines = (rows[0], tuple("---" for _ in rows[0]), *rows[1:])
+        piped = ([re.sub(r"\\?\|", r"\\|", cell) for cell in line] for line in lines)
+        return "\n".join(f"| {' | '.join(cells)} |" for cells in piped)
+
+
+def _spaced(original: str, written: str) -> str:
+    return " " * original[:1].isspace() + written + " " * (bool(written) and original[-1].isspace())
+
+
+def _folded(title: str, body: str) -> str:
+    return f"<details><summary>{title}</summary>\n\n{body}\n\n</details>"
+
+
+def _fence(text: str, least: int) -> str:
+    return "`" * max([least, *(len(run) + 1 for run in re.findall("`+", text))])
+
+
+def render(info: RunInfo, summary: Summary, fault: Fault, shrink: Shrink) -> str:
+    found = shrink.reproducer
+    hosts = hosts_of(info, str(found.hardware.get("host") or "") if found else "")
+    write = Writer(hosts)
+    parts = [
+        f"# {_title(write, fault, found, info)}",
+        *_symptom(write, summary, fault),
+        *_reproduction(write, info, shrink),
+        *_what_matters(write, summary, fault, shrink),
+        *_log(write, fault, found),
+        "## Environment",
+        _environment(write, info, found),
+        f"Found by repro {write.text(info.version)}. Signature: {write.code(fault.signature)}",
+    ]
+    return "\n\n".join(filter(None, parts)) + "\n"
+
+
+def _title(write: Writer, fault: Fault, found: Reproducer | None, info: RunInfo) -> str:
+    stated = found.server if found and found.server.get("version") else info.server
+    server = SERVERS.get(str(info.server.get("dialect")), "The server")
+    version = f" {stated['version']}" if stated.get("version") else ""
+    name = wording.fault_name([fault.kind])
+    logged = fault.summary.partition("The server logged: ")[2]
+    cause = re.sub(r"^\S*/([\w.-]+:\d+:)", r"\1", logged)[:TITLE_CHARS]
+    when = ""
+    if found:
+        looped = max(hit.rounds for hit in found.hits) > 1
+        at_once = " at once" * (found.case.concurrency == found.case.requests > 1)
+        when = f" {'in a loop of' if looped else 'after'} "
+        when += wording.counted(found.case.requests, "request") + at_once
+    return write.text(f"{server}{version}: {name}{when}") + (cause and f": {write.code(cause)}")
+
+
+def _symptom(write: Writer, summary: Summary, fault: Fault) -> Iterator[str]:
+    yield "## Symptom"
+    yield write.sentence(wording.happened(fault.kind)) + f". {write.text(fault.summary)}"
+    yield write.text(fault.aftermath.words)
+    for entry in fault.evidence:
+        if entry.source in ("kernel", "nvml") and entry.meaning:
+            yield f"{write.code(entry.text)}\n{write.text(entry.meaning)}"
+            break
+    if sides := fault.sides:
+        rows = [(write.text(s.how), write.code(s.text)) for s in (sides.subject, sides.reference)]
+        yield write.table([("Reply", "Text"), *rows])
+    if summary.workaround and summary.needs and summary.needs.fault == fault.signature:
+        yield f"**Workaround.** {write.sentence(summary.workaround)}"
+
+
+def _reproduction(write: Writer, info: RunInfo, shrink: Shrink) -> Iterator[str]:
+    found = shrink.reproducer
+    yield "## To reproduce"
+    if command := (found and found.command) or words.command(info.options):
+        yield "Start the server:"
+        yield write.block(command, "sh")
+    if found is None:
+        seed = f" with seed {info.seed}" if info.seed is not None else ""
+        yield f"A soak{seed} found it. There is no verified script. {write.text(shrink.obstacle)}"
+        return
+    yield (
+        f"Run {write.code(f'python3 {SCRIPT} http://localhost:8000')}. It needs only the standard "
+        f"library, and sends {words.sends(found)}. It exits 1 when the fault shows, and 0 when not."
+    )
+    yield f"**Rate:** {words.rate(found)}. It then prints:"
+    yield write.block(f"FAULT: {found.said}")
+    source = script.of(found)
+    short = found.lines <= PASTED_LINES and len(source) <= PASTED_CHARS
+    if short and write.masked(source) == source:
+        yield _folded(SCRIPT, write.block(source, "python"))
+    else:
+        why = "it holds an address or a path" if short else "it is long"
+        yield f"{write.code(SCRIPT)} is attached and not pasted, as {why}."
+
+
+def _what_matters(write: Writer, summary: Summary, fault: Fault, shrink: Shrink) -> Iterator[str]:
+    yield "## What matters and what does not"
+    if (needs := summary.needs) and needs.fault == fault.signature:
+        rows = [("as above", f"{needs.faulted} of {needs.boots}", "")]
+        rows += [
+            (
+                write.sentence(need.how),
+                f"{need.faulted} of {need.boots}"
+                + f", in {need.tokens:,} tokens" * (not need.faulted),
+                write.sentence(
+                    f"{need.feature}: {need.verdict}" + f"; {need.note}" * bool(need.note)
+                ),
+            )
+            for need in needs.features
+        ]
+        yield "Fresh boots under mixed traffic, with one thing changed at a time:"
+        yield write.table([("Server", "Boots with the fault", ""), *rows])
+    else:
+        yield "No server flag was varied."
+    named = [c.sentence for c in summary.correlations if c.fault == fault.signature and c.named]
+    yield "\n".join(f"- {write.sentence(line)}" for line in [*words.lessons(shrink), *named])
+
+
+def _log(write: Writer, fault: Fault, found: Reproducer | None) -> Iterator[str]:
+    """From a little before the fatal line, if there is one, and else the end."""
+    own = found.log if found else ""
+    lines = (own or fault.excerpts.get("log_tail", "")).split("\n")
+    lines = [line for line in lines if line.strip() and not QUOTES_A_REQUEST.search(line)]
+    reader = fatal_lines.FatalReader()
+    for number, line in enumerate(lines):
+        reader.feed(number, line)
+    start = len(lines) - (LOG_LINES if fault.kind in FATAL else LOG_BEFORE)
+    if reader.current:
+        start = min(
+            reader.current.line - LOG_BEFORE, max(start, reader.current.line - 2 * LOG_BEFORE)
+        )
+    if shown := lines[max(0, start) :][:LOG_LINES]:
+        yield f"## The server's log, {'under the script' if own else 'in the soak'}"
+        yield write.block("\n".join(write.masked(line)[:LINE_CHARS] for line in shown))
+    if stacks := fault.excerpts.get("stacks"):
+        yield _folded("Python stacks", write.block(stacks[:8000]))
+
+
+def _environment(write: Writer, info: RunInfo, found: Reproducer | None) -> str:
+    def known(values: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: value for name, value in values.items() if value not in (None, "")}
+
+    facts = known(info.server) | known(info.flags) | ({} if info.remote else known(info.hardware))
+    if found and found.command != words.command(info.options):  # It was shrunk on another server.
+        facts = known(found.server) | known(found.flags) | known(found.hardware)
+    rows = [
+        (write.text(wording.label(name)), write.text(wording.setting(value)))
+        for name, value in facts.items()
+        if name not in ("host", "python")
+    ]
+    return write.table([("Setting", "Value"), *rows])

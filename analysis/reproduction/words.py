@@ -1,0 +1,134 @@
+"""A case and its reproducer, in words."""
+
+import shlex
+from collections.abc import Mapping
+from statistics import median
+from typing import Any
+
+from analysis.reproduction import texts
+from analysis.reproduction.case import Case, Symptom, reply_limit
+from analysis.reproduction.outcome import SCRIPT, Best, Reproducer, Shrink
+from analysis.summary import Shrunk
+from analysis.wording import between, counted, joined
+
+LONG_PROMPT = 1000
+
+
+def shape(case: Case, symptom: Symptom) -> str:
+    steps = case.steps
+    longest = max(symptom.prompt_tokens(body) for body in case.bodies)
+    parts = [counted(case.requests, "request")]
+    if case.concurrency > 1:
+        parts.append(
+            "all at once" if case.concurrency == case.requests else f"{case.concurrency} at once"
+        )
+    if cancels := sum(step.hangs_up for step in steps):
+        parts.append(f"{cancels} cancelled")
+    if longest >= LONG_PROMPT:
+        parts.append(f"a prompt of about {float(f'{longest:.3g}'):,.0f} tokens")
+    if tools := max(len(body.get("tools", ())) for body in case.bodies):
+        parts.append(counted(tools, "tool"))
+    if most := max(reply_limit(step.body) for step in steps):
+        parts.append(f"replies of up to {counted(most, 'token')}")
+    return ", ".join(parts)
+
+
+def pace(best: Best) -> str:
+    rounds = between([hit.rounds for hit in best.hits])
+    how = {"at once": "at once", "by count": f"after {rounds} rounds"}
+    when = how.get(best.comes, f"by chance, after {rounds} rounds")
+    boots = f", on about {1 - best.missed:.0%} of the boots" if best.missed else ""
+    return f"The fault shows {when}{boots}."
+
+
+def sends(found: Reproducer) -> str:
+    loop = found.rounds + found.symptom.rounds_to_show - 1
+    extras = [f"for up to {loop:,} rounds"] if loop > 1 else []
+    if controls := found.symptom.controls(found.case):
+        extras.append(f"with {counted(controls, 'control request')}")
+    return ", ".join([shape(found.case, found.symptom), *extras])
+
+
+def rate(found: Reproducer) -> str:
+    where = "fresh boot" if found.fresh else "run"
+    seconds = median(hit.seconds for hit in found.hits)
+    words = f"{len(found.hits)} of {counted(found.tries, where)}"
+    words += " against a running server" * (not found.fresh)
+    late = max(hit.rounds for hit in found.hits) > 1
+    rounds = [f"{between([hit.rounds for hit in found.hits])} rounds"] if late else []
+    return f"{words}, after {joined([*rounds, f'about {seconds:.{int(seconds < 10)}f} s'])}"
+
+
+def sentence(found: Reproducer) -> str:
+    return f"`{SCRIPT}` sends {sends(found)}. It showed the fault on {rate(found)}."
+
+
+def lessons(shrink: Shrink) -> list[str]:
+    """What the search showed. That a thing is needed is only said if it came to its end."""
+    if (found := shrink.reproducer) is None:
+        return []
+    case, steps = found.case, found.case.steps
+    features = {
+        "concurrency": case.concurrency > 1,
+        "cancelled requests": any(step.hangs_up for step in steps),
+        "tools": any("tools" in step.body for step in steps),
+        "streaming": any(step.body.get("stream") for step in steps),
+        "a long prompt": max(map(found.symptom.prompt_tokens, case.bodies)) >= LONG_PROMPT,
+    }
+    lines = [f"It was cut down from {counted(shrink.recorded, 'recorded request')}."]
+    if spare := [name for name, used in features.items() if not used]:
+        lines.append(f"It shows without {joined(spare).replace(' and ', ' or ')}.")
+    if not (shrink.finished and shrink.best and shrink.best.case == case):
+        return [*lines, "The search was cut short, so a smaller case may exist."]
+    if case.requests > 1:
+        lines.append("It did not show with any one of the requests left out.")
+    if case.concurrency > 1:
+        lines.append("It did not show with the requests sent one after another.")
+    if any(
+        times > 1
+        for body in case.bodies
+        for text in texts.of(body)
+        for _, times in texts.runs(text)
+    ):
+        lines.append("A prompt's length matters and its words do not, so one word fills it.")
+    return lines
+
+
+def summary_of(shrink: Shrink) -> Shrunk:
+    found, best = shrink.reproducer, shrink.best
+    shrunk = Shrunk(
+        signature=shrink.signature,
+        sentence=" ".join(filter(None, [shrink.obstacle, sentence(found) if found else ""])),
+        verified=found is not None,
+        requests=best.case.requests if best else 0,
+        seconds=shrink.seconds,
+        own_text=shrink.own_text,
+        lessons=lessons(shrink),
+    )
+    if found:
+        shrunk.requests, shrunk.concurrency = found.case.requests, found.case.concurrency
+        shrunk.rounds, shrunk.lines = found.rounds + found.symptom.rounds_to_show - 1, found.lines
+        shrunk.controls = found.symptom.controls(found.case)
+        shrunk.longest_prompt = max(map(found.symptom.prompt_tokens, found.case.bodies))
+        shrunk.boots, shrunk.faulted = found.tries, len(found.hits)
+    return shrunk
+
+
+def command(options: Mapping[str, Any]) -> str:
+    """That started the server, from a run's recorded options. Empty if we did not start it."""
+
+    def listed(name: str) -> list[str]:
+        return [str(word) for word in options.get(name) or ()]
+
+    pairs = (pair.partition("=") for pair in listed("env"))
+    variables = "".join(f"{name}={shlex.quote(value)} " for name, _, value in pairs)
+    flags, launch = shlex.join(listed("flags")), options.get("launch")
+    if launch is None:
+        if options.get("url"):
+            return ""
+        defects = shlex.join(word for name in listed("defect") for word in ("--defect", name))
+        launch = f"repro serve --port {{port}} {defects}".rstrip()
+    whole = (
+        str(launch).replace("{flags}", flags) if "{flags}" in str(launch) else f"{launch} {flags}"
+    )
+    return (variables + whole).replace("{port}", "8000").strip()

@@ -1,0 +1,137 @@
+"""How a command carries out a run or an experiment: its narration, its signals and its failures."""
+
+import contextlib
+import shlex
+import signal
+import time
+import traceback
+from collections.abc import Callable, Coroutine, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import click
+
+from repro.cli.verdicts import FailureError, conclude_combined, failing_clearly, one_line
+
+if TYPE_CHECKING:
+    from analysis.experiment.result import Combined
+    from repro.experiments.pool import Say
+    from repro.experiments.session import Means, Session
+    from repro.harness.options import Options
+    from repro.harness.run import Run
+
+SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_UNDER_NOHUP = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+
+
+def narrator() -> "Say":
+    began = time.monotonic()
+
+    def say(text: str) -> None:
+        with contextlib.suppress(OSError):  # A closed pipe must not end the work.
+            click.echo(f"[{time.monotonic() - began:6.1f}s] {one_line(text)}")
+
+    return say
+
+
+def on_signals(act: Callable[[], object]) -> None:
+    for number in SIGNALS:
+        if number != signal.SIGHUP or not _UNDER_NOHUP:
+            signal.signal(number, lambda *_: act())
+
+
+def interrupt_on_signals() -> None:
+    """The first signal raises KeyboardInterrupt. Later ones must not cut the tidying short."""
+
+    def interrupt() -> None:
+        for number in SIGNALS:
+            signal.signal(number, signal.SIG_IGN)
+        raise KeyboardInterrupt
+
+    on_signals(interrupt)
+
+
+def split(given: dict[str, Any]) -> "tuple[Options, Means]":
+    from repro.experiments.session import Means
+    from repro.harness.options import Options
+
+    means = Means(*(given.pop(name, None) for name in ("max_time", "ray", "gpus_per_boot")))
+    return Options(**{name: value for name, value in given.items() if value is not None}), means
+
+
+@contextlib.contextmanager
+def carrying_on(folder: Path) -> Iterator[None]:
+    """For work that the same command resumes."""
+    try:
+        with failing_clearly():
+            yield
+    except click.ClickException:
+        raise
+    except Exception as error:
+        traceback.print_exc()  # Python would exit 1, which here means a fault.
+        raise FailureError(f"repro itself failed. The same command resumes {folder}.") from error
+
+
+def record_run(
+    command: str, work: "Callable[[Run], Coroutine[Any, Any, None]]", options: "Options"
+) -> Path:
+    """One run, with its live view. Returns its folder."""
+    from analysis.experiment import baseline
+    from repro.cli.view import View
+    from repro.harness.run import Run
+
+    view = View()
+    with failing_clearly():
+        options.validate()
+        earlier = baseline.collect([Path(folder) for folder in options.baseline])
+        run = Run(command, options, view.feed)
+        if earlier:
+            baseline.keep(earlier, run.folder)
+        with view.showing(run):
+            run.carry_out(work)
+    return run.folder
+
+
+def experimenting(
+    command: str,
+    options: "Options",
+    own: dict[str, Any],
+    means: "Means",
+    work: "Callable[[Session], None]",
+    say: "Say",
+) -> "tuple[Path, Combined, bool]":
+    """Returns its folder, its verdict, and whether it was left to come to its end."""
+    from analysis.report import publish
+    from repro.experiments.session import opened, running
+
+    whole = True
+    with failing_clearly(), opened(command, options, own) as experiment:
+        try:
+            with (
+                carrying_on(experiment.folder),
+                running(experiment, options, means, say) as session,
+            ):
+                interrupt_on_signals()  # After Ray's start, which sets handlers of its own.
+                work(session)
+        except KeyboardInterrupt:
+            say("Interrupted.")
+            whole = False
+        result = experiment.conclude()
+        publish(experiment.folder, result, experiment.journal)
+    return experiment.folder, result, whole
+
+
+def conduct(
+    command: str,
+    options: "Options",
+    own: dict[str, Any],
+    means: "Means",
+    work: "Callable[[Session], None]",
+) -> NoReturn:
+    folder, result, _ = experimenting(command, options, own, means, work, narrator())
+    again, advice = f"--out {shlex.quote(str(folder))}", ""
+    if result.boots_needed:
+        advice = f"To extend it, repeat the command with {again} --max-boots {result.boots_needed}."
+    elif "this --out" in result.sentence:
+        advice = f"To go on, repeat the command with {again}."
+    conclude_combined(folder, result, advice)

@@ -1,0 +1,80 @@
+"""What `replay` and `shrink` take from a run folder, which may be a stranger's.
+
+A command, an address or a variable in it is never used. Of the embedded engine's flags, only those
+that stay inside its process are.
+"""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import click
+import msgspec
+from msgspec.structs import replace
+
+from analysis.experiment.journal import BOOTS, JOURNAL
+from analysis.faults import Fault
+from analysis.record import Record, RecordError
+from analysis.reproduction import history
+from analysis.summary import summarise
+from repro.cli.serve import serve
+from repro.harness.options import Options, SetupError
+
+NO_DEFECT = "none"
+DROPPED = ("--allow-gpu-fault", "--host", "--port", "--list-defects")
+CARRIED = ("seed", "extra_body", "hang_after", "max_kl", "ignore", "served_model", "max_context")
+
+
+def opened(folder: Path, patterns: Sequence[str]) -> tuple[Record, Fault | None]:
+    folder = folder if folder.is_dir() else folder.parent
+    if (folder / JOURNAL).exists():
+        raise RecordError(f"{folder} is an experiment. Give one of the runs in {folder / BOOTS}.")
+    record = Record(folder)
+    if record.info.command == "watch":
+        raise RecordError(f"{folder} is a watch, which sent no traffic. Soak the server first.")
+    return record, history.chosen(summarise(record).faults, patterns)
+
+
+def options_for(record: Record, given: dict[str, Any]) -> Options:
+    options = Options(**{name: value for name, value in given.items() if value is not None})
+    names = (*CARRIED, "defect", "flags", "launch", "url")
+    try:
+        was = msgspec.convert({k: v for k, v in record.info.options.items() if k in names}, Options)
+    except msgspec.ValidationError as error:
+        raise RecordError(f"The options in {record.folder} are damaged: {error}.") from error
+    unset = (name for name in CARRIED if getattr(options, name) in (None, ()))
+    options = replace(options, **{name: getattr(was, name) for name in unset})
+    if not (options.launch or options.url):
+        if (was.launch or was.url) and not options.defect:
+            used = f"--launch {was.launch!r}" if was.launch else f"--url {was.url}"
+            raise SetupError(
+                "Say which server to use, with --launch or --url: nothing in a run folder is "
+                f"executed. That run had {used}."
+            )
+        flags = () if was.launch else tuple(_engine_flags(was.flags, options))
+        defects = tuple(name for name in options.defect or was.defect if name != NO_DEFECT)
+        options = replace(options, defect=defects, flags=(*flags, *options.flags))
+    options.validate()
+    return options
+
+
+def _engine_flags(recorded: Sequence[str], options: Options) -> Iterator[str]:
+    known = {
+        flag: option
+        for option in serve.params
+        if isinstance(option, click.Option)
+        for flag in (*option.opts, *option.secondary_opts)
+    }
+    left = iter(recorded)
+    for word in left:
+        flag, equals, value = word.partition("=")
+        if flag not in known:
+            raise RecordError(f"That run has an engine flag that this release lacks: {flag!r}.")
+        value = value if equals or known[flag].is_flag else next(left, "")
+        if flag == "--model":
+            if not any(own.partition("=")[0] == flag for own in options.flags):
+                raise SetupError(
+                    f"That run served a model folder. Name it anew: -- --model {value}"
+                )
+        elif flag not in DROPPED and not (flag == "--defect" and options.defect):
+            yield flag if known[flag].is_flag else f"{flag}={value}"

@@ -1,0 +1,216 @@
+"""`repro replay`, `repro shrink` and `repro explain`: from a fault to a bug report."""
+
+import json
+import random
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import click
+
+from repro.cli import options as shared
+from repro.cli.conduct import carrying_on, conduct, narrator, on_signals, record_run, split
+from repro.cli.options import GroupedCommand
+from repro.cli.verdicts import conclude, failing_clearly
+
+if TYPE_CHECKING:
+    from analysis.faults import Fault
+    from analysis.record import Record
+    from repro.experiments.pool import Say
+    from repro.harness.options import Options
+
+RUN = click.Path(exists=True, path_type=Path)
+BOOTS = 5
+SOAK_SHARE, FLAGS_SHARE = 1 / 3, 2 / 3  # Of what is left of --max-time.
+
+
+@click.command(cls=GroupedCommand, params=shared.from_a_record(shared.REPLAY))
+@click.argument("run", type=RUN)
+@click.argument("flags", nargs=-1, metavar="[-- SERVER FLAGS]")
+def replay(run: Path, boots: int | None, max_time: float | None, **given: Any) -> None:
+    """Send a recorded run again, and say whether its fault comes back.
+
+    The embedded engine is started as it was recorded. Any other server needs --launch or --url.
+    """
+    from msgspec.structs import replace
+
+    from analysis.reproduction import history
+    from repro.cli import recorded
+    from repro.experiments import replays
+    from repro.experiments.session import Means
+    from repro.harness.soak import soak
+
+    with failing_clearly():
+        record, fault = recorded.opened(run, given.pop("fault"))
+        options = replace(recorded.options_for(record, given), replay=str(record.folder))
+    if fault:
+        options.replay_boot, options.expected = history.boot_of(record, fault), fault.signature
+        options.fault = (fault.signature,)
+    if boots is None:
+        conclude(record_run("replay", soak, replace(options, duration=max_time)))
+    if options.attached:
+        raise click.UsageError(
+            "--boots needs a fresh boot for each replay, but a server given by --url alone is "
+            "never restarted. Give --launch 'CMD {port}', or --rounds for more on this one."
+        )
+    conduct("replay", options, {}, Means(max_time), lambda s: replays.run(s, options, boots))
+
+
+@click.command(cls=GroupedCommand, params=shared.from_a_record(shared.SHRINK))
+@click.argument("run", type=RUN)
+@click.argument("flags", nargs=-1, metavar="[-- SERVER FLAGS]")
+def shrink(run: Path, boots: int | None, max_time: float | None, **given: Any) -> None:
+    """Cut a run's fault down to a small script; write reproducer.py and issue.md into RUN.
+
+    Given again, it resumes. Exits 1 with a verified reproducer, and 3 without one.
+    """
+    from analysis.record import RecordError
+    from repro.cli import recorded
+    from repro.shrinking.shrinker import require_survivable
+
+    with failing_clearly():
+        record, fault = recorded.opened(run, given.pop("fault"))
+        if fault is None:
+            raise RecordError(f"{record.folder} has no fault, so there is nothing to shrink.")
+        options = recorded.options_for(record, given)
+        require_survivable(options, fault)
+    verified = _shrink(record, fault, options, narrator(), max_time, boots)
+    conclude(record.folder, "fault" if verified else "inconclusive")
+
+
+@click.command(cls=GroupedCommand, params=shared.for_explain())
+@click.argument("flags", nargs=-1, metavar="[-- SERVER FLAGS]")
+def explain(suspect: tuple[str, ...], boots: int | None, **given: Any) -> None:
+    """Soak a server, find the flags that its fault needs, shrink the fault, and write one report.
+
+    Given again with the same --out, it resumes.
+    """
+    from msgspec.structs import replace
+
+    from analysis.incidents import matches
+    from analysis.reproduction import history, symptoms
+    from analysis.summary import summarise
+    from repro.experiments import arms
+
+    (options, means), say = split(given), narrator()
+    deadline = time.monotonic() + (means.max_time or float("inf"))
+
+    def share(part: float) -> float | None:
+        return means.max_time and max(1, part * (deadline - time.monotonic()))
+
+    if suspect and options.attached:
+        raise click.UsageError("--suspect needs a server that we start. Use --launch.")
+    with failing_clearly():
+        options.validate()
+        for text in suspect:
+            arms.setup("given by --suspect", text, options)
+        record = _soaked(options, share(SOAK_SHARE))
+        summary = summarise(record)
+    wanted = [fault for fault in summary.faults if matches(fault.signature, options.fault)]
+    if not (fault := history.chosen(wanted if options.fault else summary.faults, ())):
+        conclude(record.folder)
+    say(f"{summary.sentence} Following `{fault.signature}`.")
+    base = replace(options, seed=record.info.seed, duration=None, tokens=None, out=None)
+    if options.attached:
+        say("No flag can be switched off on a server that we did not start.")
+    elif not _find_needs(record, fault, base, suspect, boots or BOOTS, share(FLAGS_SHARE), say):
+        _conclude_with_issue(record, fault)
+    if options.attached and symptoms.is_lasting(fault):
+        say("The server does not outlive this fault, so shrinking it needs --launch.")
+        _conclude_with_issue(record, fault)
+    _shrink(record, fault, base, say, share(1), boots)
+    conclude(record.folder)
+
+
+def _soaked(options: "Options", seconds: float | None) -> "Record":
+    """The run in --out, if this command made it before, or else a new one."""
+    from msgspec.structs import replace
+
+    from analysis.record import RUN, Record, RecordError
+    from repro.experiments.session import FREE
+    from repro.harness.run import public
+    from repro.harness.soak import soak
+
+    if options.out and (Path(options.out) / RUN).exists():
+        record, now = Record(Path(options.out)), json.loads(json.dumps(public(options)))
+        was, free = record.info.options, (*FREE, "duration")
+        changed = [name for name in now if name not in free and was.get(name) != now[name]]
+        if changed:
+            raise RecordError(
+                f"{options.out} holds a run that differs from this one in: "
+                f"{', '.join(changed).replace('_', '-')}. Give the same options to go on from it, "
+                "or another --out."
+            )
+        return record
+    seed = random.randrange(1_000_000) if options.seed is None else options.seed
+    bounds = [bound for bound in (options.duration, seconds) if bound]
+    return Record(
+        record_run("explain", soak, replace(options, seed=seed, duration=min(bounds, default=None)))
+    )
+
+
+def _find_needs(
+    record: "Record",
+    fault: "Fault",
+    base: "Options",
+    typed: tuple[str, ...],
+    boots: int,
+    max_time: float | None,
+    say: "Say",
+) -> bool:
+    """False if it was interrupted."""
+    from msgspec.structs import replace
+
+    from analysis.experiment.loading import load, trial_of
+    from analysis.experiment.needs import FLAGS
+    from repro.cli.conduct import experimenting
+    from repro.experiments import suspects
+    from repro.experiments.session import Means
+
+    with failing_clearly():
+        found = suspects.suspects(base, record.info, typed)
+        first = trial_of(*load(record.folder, judge_again=True))
+    if not found:
+        say("No flag of this server is known to switch off. Name some with --suspect.")
+        return True
+    own = {"suspects": [setup.arm.given for setup in found]}
+    _, _, whole = experimenting(
+        "explain",
+        replace(base, out=str(record.folder / FLAGS)),
+        own,
+        Means(max_time),
+        lambda session: suspects.Inquest(session, base, found, first).run(fault.signature, boots),
+        say,
+    )
+    return whole
+
+
+def _shrink(
+    record: "Record",
+    fault: "Fault",
+    options: "Options",
+    say: "Say",
+    max_time: float | None,
+    boots: int | None,
+) -> bool:
+    """Whether it ended in a reproducer."""
+    from analysis.record import RUN
+    from repro.experiments.session import held
+    from repro.shrinking.files import write_issue
+    from repro.shrinking.shrinker import Shrinker
+
+    with carrying_on(record.folder), held(record.folder, RUN, None):
+        shrinker = Shrinker(record, fault, options, say)
+        say(f"Shrinking `{fault.signature}`.")
+        on_signals(shrinker.interrupt)
+        shrinker.run(max_time, boots)
+        write_issue(record, fault)
+    return not shrinker.state.obstacle
+
+
+def _conclude_with_issue(record: "Record", fault: "Fault") -> NoReturn:
+    from repro.shrinking.files import write_issue
+
+    with failing_clearly():
+        write_issue(record, fault)
+    conclude(record.folder)

@@ -1,0 +1,136 @@
+"""`explain`'s middle step: boots with one suspect feature switched off at a time."""
+
+import contextlib
+import math
+import re
+import shlex
+from collections.abc import Iterator, Sequence
+from statistics import fmean
+
+from msgspec.structs import replace
+
+from analysis.experiment import needs
+from analysis.experiment.trial import UNREADY, Arm, Trial
+from analysis.record import RunInfo
+from analysis.wording import counted, joined
+from repro.experiments import arms, switches
+from repro.experiments.arms import Setup
+from repro.experiments.jobs import Job
+from repro.experiments.session import Session, budget_for, reach_for
+from repro.harness.options import Options, SetupError
+
+BASE = "as-given"
+LEAST_TOKENS = 2000
+EXTENDED = 3  # Times the boots, for what is undecided.
+UNREADY_BOOTS = 2
+# Flags of a launch command that turn on a feature which the server can do without.
+OPTIONAL = re.compile(
+    r"--(?:enable|use)[-_](?!prefix.caching|metrics|prompt.tokens|log|cache.report)[\w-]+"
+    r"|-kvu|--kv-unified|--swa-full|--context-shift|--cache-reuse|--kv-cache-dtype|-ct[kv]"
+    r"|--cache-type-[kv]|--mamba-(?:ssm-)?cache-[\w-]+|--attention-backend"
+)
+# Of those after `--`, the ones that say what is served, where and to whom.
+ESSENTIAL = re.compile(
+    r"-m|--?(?:model|host|port|api.key|served.model.name|defect|seed|device|alias|hf|ssl|stall)\b.*"
+    r"|--(?:no-|disable).*|--enforce-eager|--allow-gpu-fault"
+)
+
+
+def suspects(base: Options, info: RunInfo, typed: Sequence[str]) -> list[Setup]:
+    """The server's features that were on or may have been, its optional flags, and the user's."""
+    server = switches.server_of(base) or str(info.server.get("dialect"))
+    found = [arms.setup(f"suspect-{n}", text, base) for n, text in enumerate(typed, 1)]
+    for feature in switches.SWITCHES.get(server, ()):
+        stated = info.flags.get(switches.SETTINGS[feature])
+        no_gpu = feature == "cuda-graphs" and not (info.hardware.get("gpus") or info.remote)
+        if stated or (stated is None and not no_gpu):
+            with contextlib.suppress(SetupError):  # It has no draft flags, or cannot take flags.
+                found.append(arms.on_and_off(base, feature, server)[1])
+    return found + list(_own_flags(base, server))
+
+
+def _own_flags(base: Options, server: str) -> Iterator[Setup]:
+    known = [switch.own for switch in switches.SWITCHES.get(server, {}).values() if switch.own]
+    words = re.findall(r"(?<!\S)--?[a-zA-Z][\w.-]*", base.launch or "")
+    after = [word.partition("=")[0] for word in base.flags if re.match(r"--?[a-zA-Z]", word)]
+    flags = [*filter(OPTIONAL.fullmatch, words), *(f for f in after if not ESSENTIAL.fullmatch(f))]
+    for flag in dict.fromkeys(flags):
+        meaning = switches.meaning(flag)
+        switched = meaning is not None and meaning[1] is not None
+        if not (switched or any(re.fullmatch(pattern, flag) for pattern in known)):
+            options = arms.without(base, re.escape(flag), valued=True)
+            name = "without-" + re.sub(r"\W+", "-", flag.lstrip("-"))[:30]
+            arm = Arm(name=name, given=needs.WITHOUT + shlex.quote(flag), understood=False)
+            yield from [Setup(arm, options)] * (options != base)
+
+
+class Inquest:
+    """One boot that shows the fault clears a suspect, so only the others get all their boots."""
+
+    def __init__(self, session: Session, base: Options, found: list[Setup], first: Trial) -> None:
+        self._session, self._journal, self._first = session, session.journal, first
+        self._setups = [Setup(Arm(name=BASE), base), *found]
+        self._journal.arms = [setup.arm for setup in self._setups]
+
+    def run(self, signature: str, boots: int) -> None:
+        session, journal = self._session, self._journal
+        journal.target, journal.planned = (signature,), boots
+        journal.reach = reach_for([self._first])
+        session.save()
+        names = joined([setup.arm.given for setup in self._setups[1:]])
+        session.say(f"Up to {counted(boots, 'boot')} as given, and as many for each of: {names}.")
+        while self._boot(0, boots):
+            pass
+        if not (lives := self._lives()[1:]):
+            return
+        journal.tokens = journal.tokens or _rounded(max(2 * fmean(lives), 1.1 * max(lives)))
+        each = session.boot_seconds * journal.tokens / max(LEAST_TOKENS, fmean(lives))
+        most = session.estimate(boots * (len(self._setups) - 1), each)
+        session.say(f"Each of the others gets {journal.tokens:,} tokens: {most} if none fails.")
+        while sum(self._boot(at, boots) for at in self._open(0)):
+            pass
+        while undecided := self._open(boots):
+            found = self._needs()
+            # Boots as given end early, so they are the cheaper way to a verdict.
+            more = [0, *(undecided if found.faulted < 0.75 * found.boots else ())]
+            if not sum(self._boot(at, EXTENDED * boots) for at in more):
+                break
+
+    def _needs(self) -> needs.Needs:
+        return needs.weigh(self._session.experiment.arms(), self._journal.target)
+
+    def _open(self, with_boots: int) -> list[int]:
+        """The suspects that have not been cleared; with boots, those still undecided."""
+        return [
+            at
+            for at, need in enumerate(self._needs().features, 1)
+            if (need.verdict == "undecided" if with_boots else not need.faulted)
+            and not (need.verdict == "untried" and need.boots)
+        ]
+
+    def _lives(self) -> list[int]:
+        """The tokens until the fault was known, which for a silent one is after it struck."""
+        trials = [self._first, *self._session.experiment.arms()[0].counted]
+        return [t.exposure.generated_tokens for t in trials if t.showing(self._journal.target)]
+
+    def _boot(self, at: int, wanted: int) -> bool:
+        """Whether one more was due, and there was time."""
+        session, setup = self._session, self._setups[at]
+        trials = session.experiment.arms()[at].trials
+        failed = sum(trial.verdict == UNREADY for trial in trials)
+        if len(trials) - failed >= wanted or failed >= UNREADY_BOOTS or not session.has_time_for(1):
+            return False
+        number, name = len(trials), setup.arm.name
+        options = replace(
+            session.options_of(setup.options, number),
+            fault=self._journal.target,
+            stop_at=self._journal.tokens if at else budget_for(fmean(self._lives())),
+        )
+        session.run_one(
+            Job(f"{name}-{number + 1}", options), name, number, f"{name}, boot {number + 1}"
+        )
+        return True
+
+
+def _rounded(tokens: float) -> int:
+    return max(LEAST_TOKENS, math.ceil(tokens / 100) * 100)

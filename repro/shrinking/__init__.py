@@ -1,0 +1,1 @@
+"""`shrink`: from a recorded fault to the least traffic that still shows it."""

@@ -1,0 +1,66 @@
+"""The files that a shrink leaves in a run folder. None that holds something else is lost."""
+
+import contextlib
+from hashlib import blake2b
+from itertools import count
+from pathlib import Path
+
+from analysis import report
+from analysis.faults import Fault
+from analysis.record import Record, RecordError
+from analysis.recorder import write_json, write_whole
+from analysis.reproduction import issue, outcome
+from analysis.reproduction.outcome import CANDIDATE, ISSUE, SCRIPT, SHRINK, Shrink
+from repro import __version__
+
+
+def digest(data: bytes) -> str:
+    return blake2b(data, digest_size=8).hexdigest()
+
+
+def state_for(folder: Path, fault: Fault) -> Shrink:
+    """What was found for another of the run's faults is moved aside."""
+    state = outcome.read(folder)
+    if state and state.signature != fault.signature:
+        for name in (SCRIPT, CANDIDATE, ISSUE, SHRINK):
+            _move_aside(folder / name)
+    elif state:
+        return state
+    return Shrink(version=__version__, signature=fault.signature)
+
+
+def keep(folder: Path, name: str, text: str, state: Shrink) -> None:
+    data = text.encode(errors="replace")
+    if _digest_of(folder / name) not in (state.written.get(name), digest(data)):
+        _move_aside(folder / name)  # It was edited, or is not ours.
+    write_whole(folder / name, data)
+    state.written[name] = digest(data)
+    write_json(folder / SHRINK, state)
+
+
+def discard(folder: Path, name: str, state: Shrink) -> None:
+    if _digest_of(folder / name) == state.written.pop(name, ""):
+        with contextlib.suppress(OSError):
+            (folder / name).unlink()
+
+
+def write_issue(record: Record, fault: Fault) -> None:
+    state = state_for(record.folder, fault)
+    text = issue.render(record.info, report.judge(record), fault, state)
+    keep(record.folder, ISSUE, text, state)
+
+
+def _digest_of(path: Path) -> str | None:
+    try:
+        return digest(path.read_bytes()) if path.is_file() else None
+    except OSError:
+        return None
+
+
+def _move_aside(path: Path) -> None:
+    names = (path.with_name(f"{path.stem}.{number}{path.suffix}") for number in count(1))
+    try:
+        if path.exists():
+            path.rename(next(name for name in names if not name.exists()))
+    except OSError as error:
+        raise RecordError(f"Cannot move {path} aside: {error.strerror}.") from error

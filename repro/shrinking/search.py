@@ -1,0 +1,221 @@
+"""Finds a case that shows the fault, learns how surely it does, and makes it simpler.
+
+A try on a used boot is cheap, but what earlier tries left behind may have helped it. So a case
+that was only seen there is provisional, until it or a simpler one shows on a fresh boot.
+"""
+
+from collections.abc import Callable, Iterable
+
+from msgspec.structs import replace
+
+from analysis.noise import Way
+from analysis.reproduction.case import Case
+from analysis.reproduction.outcome import Best, Shrink
+from analysis.reproduction.symptoms import Aim
+from repro.shrinking import body_passes, pace, traffic_passes
+from repro.shrinking.problem import Problem, least
+from repro.shrinking.seeds import Seed
+from repro.shrinking.trials import Trials
+
+PASSES: tuple[Callable[[Problem], None], ...] = (
+    traffic_passes.one_request,
+    traffic_passes.one_wave,
+    traffic_passes.copies,
+    traffic_passes.fewer_requests,
+    traffic_passes.fewer_watched,
+    traffic_passes.in_turn,
+    traffic_passes.plain_timing,
+    body_passes.only_length,
+    body_passes.fewer_tools,
+    body_passes.fewer_turns,
+    body_passes.less_text,
+    body_passes.fewer_fields,
+    body_passes.fewer_tokens,
+)
+FEW_REQUESTS = 8
+SAMPLES, MOST_SAMPLES = 3, 6
+LEAST_PATIENCE = 5.0
+DEAR_SECONDS = 10  # For a try with its boot. The pace is then measured on one sample less.
+SETTLE_BOOTS = 4  # The boots' worth of time that is risked on provisional cases.
+
+
+class Search:
+    def __init__(self, trials: Trials, aim: Aim, state: Shrink, save: Callable[[], None]) -> None:
+        self._trials, self.aim, self._state, self._save = trials, aim, state, save
+        self._trail: list[Best] = []  # Provisional, each simpler than the one before.
+        self._rejected = {*state.rejected}
+        self._wary = False  # A used boot has misled, so each hit there is confirmed at once.
+        self._always_fresh = False  # A used boot has hidden the fault.
+        self._tried_as_loop = False
+        self.shortest: set[str] = set()
+        self._settled_at = 0.0
+        self._usual = pace.usual_seconds(state.best) if state.best else pace.LEAST_SECONDS
+        self.earlier: list[Best] = []  # To fall back on.
+
+    @property
+    def best(self) -> Best:
+        found = self._trail[-1] if self._trail else self._state.best
+        assert found
+        return found
+
+    @property
+    def case(self) -> Case:
+        return self.best.case
+
+    @property
+    def looping(self) -> bool:
+        return self.best.comes != "at once"
+
+    def find(self, seeds: Iterable[Seed]) -> bool:
+        tried: set[tuple[str, float]] = set()
+        barren = 0  # Fresh boots that were sent the whole record in vain.
+        for seed in seeds:
+            if not self._fits(seed.case) or (seed.case.digest, seed.seconds) in tried:
+                continue
+            tried |= set() if seed.fresh else {(seed.case.digest, seed.seconds)}
+            result = self._trials.once(seed.case, seed.seconds, seed.fresh)
+            if result.hit and not result.sure:
+                # It may have needed all that the boot had served, or luck.
+                seconds = pace.PATIENCE * max(result.made.worked, pace.LEAST_SECONDS)
+                result = self._trials.once(seed.case, seconds, fresh=True)
+            if result.hit:
+                self._keep(Best(case=seed.case, hits=[result.hit], missed=barren / (barren + 1)))
+                return True
+            barren += seed.fresh
+        return False
+
+    def measure(self) -> None:
+        """Tries the best case again, to learn whether it shows at once, by a count or by chance."""
+        best, trials = self.best, self._trials
+        dear = pace.usual_seconds(best) + trials.server.boot_seconds > DEAR_SECONDS
+        wanted = SAMPLES - dear
+        misses = round(best.missed / (1 - best.missed))
+        while len(best.hits) < wanted and len(best.hits) + misses < MOST_SAMPLES:
+            seconds = max(LEAST_PATIENCE, 2 * pace.PATIENCE * pace.usual_seconds(best))
+            counting = best.hits[-1].rounds > 1  # A count starts with the boot.
+            result = trials.once(best.case, seconds, counting or misses > 0)
+            if not result.hit and not result.sure:
+                result = trials.once(best.case, seconds, fresh=True)
+                self._always_fresh |= bool(result.hit)
+            best.hits += [result.hit] if result.hit else []
+            misses += not result.hit
+        best.comes, best.missed = pace.how_it_comes(best.hits), misses / (misses + len(best.hits))
+        self._usual = pace.usual_seconds(best)
+        self._save()
+        self._unroll()
+
+    def _unroll(self) -> None:
+        """A loop that always takes the same few rounds is a list."""
+        best = self.best
+        rounds, *others = {hit.rounds for hit in best.hits}
+        few = 1 < rounds <= 2 * FEW_REQUESTS / best.case.requests
+        if few and not (others or best.missed):
+            case = replace(best.case, waves=best.case.waves * rounds)
+            if hit := self._trials.once(case, fresh=True).hit:
+                self._keep(Best(case=case, hits=[hit], comes="at once"))
+
+    def reduce(self) -> None:
+        """Until no pass makes it simpler."""
+        before = None
+        while before != (before := (self.case.digest, self._wary, self.looping)):
+            for each in PASSES:
+                each(self)
+                risked = self._trials.elapsed - self._settled_at
+                if risked > SETTLE_BOOTS * self._trials.server.boot_seconds:
+                    self.settle()
+                if each is traffic_passes.fewer_requests:
+                    self._as_a_loop()
+                if self.looping and not before[2]:
+                    break
+            self.settle()
+        masked = body_passes.without_private_details(self.case)
+        if masked != self.case and not self.aim.keeps_text and (found := self._shows(masked, True)):
+            self._keep(found[0])
+
+    def _as_a_loop(self) -> None:
+        """Many requests of which none can go may only be there for their tokens."""
+        case, loop = self.case, traffic_passes.as_one(self.case)
+        many = len(case.steps) > FEW_REQUESTS and not self.looping
+        if many and self._fits(loop) and not self._tried_as_loop:
+            self._tried_as_loop, seconds = True, pace.PATIENCE * self._usual
+            if hit := self._trials.once(loop, seconds, fresh=True).hit:
+                self._keep(Best(case=loop, hits=[hit]))
+                self.measure()
+
+    def accepts(self, candidate: Case) -> bool:
+        if candidate.digest in self._rejected or not self._fits(candidate):
+            return False
+        if candidate.size >= self.case.size:
+            return False
+        found = self._shows(candidate, fresh=False)
+        if found and not found[1] and self._wary:
+            found = self._shows(candidate, fresh=True)
+        if found is None:
+            self._reject(candidate)
+        elif found[1]:
+            self._keep(found[0])
+        else:
+            self._trail.append(found[0])
+        return found is not None
+
+    def _fits(self, case: Case) -> bool:
+        """A divergence keeps the circumstance that its signature names."""
+        if not case.steps or (self.aim.watching and not case.watched):
+            return False
+        if self.aim.way is Way.BATCHED:
+            return case.concurrency > 1
+        hit = self.aim.way in (Way.PROMPT_HIT, Way.GENERATED_HIT)
+        return not hit or any(step.watched and not step.cold for step in case.steps)
+
+    def _shows(self, case: Case, fresh: bool) -> tuple[Best, bool] | None:
+        """With whether a fresh boot showed it."""
+        best, trials = self.best, self._trials
+        seconds = pace.PATIENCE * self._usual if self.looping else 0
+        fresh |= self._always_fresh or best.missed > 0 or best.comes == "by count"
+        tries = (trials.once(case, seconds, fresh) for _ in range(pace.tries_to_reject(best)))
+        if (result := next((each for each in tries if each.hit), None)) is None:
+            return None
+        assert result.hit
+        hits, sure = [result.hit], result.sure
+        # One hit may be luck, and lucky steps add up to a case that hardly ever fails.
+        cheap = case.is_timed and result.made.serves and not fresh
+        if (best.comes == "by chance" or cheap) and not best.missed:
+            again = trials.once(case, seconds and seconds + self._usual - result.hit.seconds)
+            if again.hit is None:
+                return None
+            hits, sure = [*hits, again.hit], sure or again.sure
+        return replace(best, case=case, hits=hits), sure
+
+    def settle(self) -> None:
+        """Puts the provisional cases to a fresh boot, and goes back to the last that holds."""
+        trail, self._trail = self._trail, []
+
+        def holds(back: int) -> bool:
+            found = trail[-back]
+            hit = self._trials.once(found.case, pace.PATIENCE * self._usual, fresh=True).hit
+            if hit is None:
+                self._reject(found.case)
+            elif hit.rounds > 1 and found.comes == "at once":  # It was a race, or a count.
+                self._reject(found.case)
+                self._keep(Best(case=found.case, hits=[hit]))
+            else:
+                self._keep(replace(found, hits=[*found.hits, hit]))
+            return hit is not None
+
+        if trail and not holds(1):
+            self._wary = True
+            least(1, len(trail) + 1, holds)
+        self._settled_at = self._trials.elapsed
+        if not self.best.comes:
+            self.measure()
+
+    def _keep(self, best: Best) -> None:
+        if self._state.best:
+            self.earlier.append(self._state.best)
+        self._state.best, self._trail = best, []
+        self._settled_at = self._trials.elapsed
+        self._save()
+
+    def _reject(self, case: Case) -> None:
+        self._rejected.add(case.digest)
+        self._state.rejected.append(case.digest)

@@ -1,0 +1,117 @@
+"""Where the search begins: parts of the recorded traffic, from the fault's own request outwards.
+
+Most faults need a few requests, so growing from the fault is far cheaper than cutting the record.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from analysis.exchanges import Exchange
+from analysis.faults import Fault
+from analysis.reproduction import texts
+from analysis.reproduction.case import Case, Lane, Step, Wave
+from workloads.types import Json
+
+RECENT, KIN, KIN_AMONG = 8, 3, 400
+LEAST_SHARED = 40  # Characters.
+LEAST_WAIT, LONG_WAIT = 0.02, 1.0
+FIRST_SECONDS, GROWTH, LEAST_PATIENCE = 3, 3, 20
+WHOLE_TRIES = 5  # A fault on half of the boots escapes them once in 32 times.
+
+
+@dataclass(frozen=True)
+class Seed:
+    case: Case
+    seconds: float = 0  # For which it is sent again and again.
+    fresh: bool = False
+
+    def isolated(self, how: Literal["salt", "mark"]) -> "Seed":
+        return Seed(Case(waves=self.case.waves, isolation=how), self.seconds, self.fresh)
+
+
+class Seeds:
+    def __init__(
+        self,
+        past: Sequence[Exchange],
+        fault: Fault,
+        body_of: Callable[[Exchange], Json],
+        watches: Callable[[Exchange], bool],
+    ) -> None:
+        self._past, self._body_of, self._watches = past, body_of, watches
+        open_then = {request.id for request in fault.placement.in_flight}
+        self._focus = next((e for e in past if e.id == fault.placement.request), past[-1])
+        began, ended = self._focus.began, self._focus.ended
+        self._beside = [
+            e for e in past if e.id in open_then or (e.began <= ended and began < e.ended)
+        ]
+        self._earlier = [exchange for exchange in past if exchange.began < began]
+
+    @property
+    def seconds(self) -> float:
+        return _span(self._past)
+
+    def ladder(self) -> Iterator[Seed]:
+        focus, beside, past = [self._focus], self._beside, self._past
+        kin = self._kin()
+        near = [*kin, *self._earlier[-RECENT:], *beside, *past[-RECENT:]]
+        closest = (focus, past[-1:], [*kin[-1:], *focus], [*self._earlier[-1:], *focus], beside)
+        for exchanges in (*closest, [*kin, *self._earlier[-1:], *beside], near):
+            yield Seed(self._case(exchanges))
+        seconds = FIRST_SECONDS
+        while seconds < GROWTH * max(self.seconds, LEAST_PATIENCE):
+            yield Seed(self._case(near), seconds)
+            since = self._focus.ended - seconds
+            yield Seed(self._case([*near, *(e for e in past if e.ended >= since)]))
+            seconds *= GROWTH
+        for _ in range(WHOLE_TRIES):
+            yield Seed(self._case(past), 2 * self.seconds, fresh=True)
+
+    def _kin(self) -> list[Exchange]:
+        """The last requests that may have left the focus's prefix in the cache."""
+
+        def opening(exchange: Exchange) -> str:
+            body = self._body_of(exchange)
+            return str(body["prompt"]) if "prompt" in body else "\n".join(texts.of(body))
+
+        ours, parent = opening(self._focus), self._focus.conversation
+        return [
+            exchange
+            for exchange in self._earlier[-KIN_AMONG:]
+            if exchange.conversation == parent or opening(exchange).startswith(ours[:LEAST_SHARED])
+        ][-KIN:]
+
+    def _case(self, exchanges: Sequence[Exchange]) -> Case:
+        """Requests that overlapped make a wave, in which each conversation has a lane."""
+        groups: list[list[Exchange]] = []
+        end = float("-inf")
+        for exchange in sorted({*exchanges}, key=lambda exchange: exchange.id):
+            if exchange.began >= end:
+                groups.append([])
+            groups[-1].append(exchange)
+            end = max(end, exchange.ended)
+        return Case(waves=list(map(self._wave, groups)))
+
+    def _wave(self, exchanges: list[Exchange]) -> Wave:
+        lanes: dict[int, Lane] = {}
+        free: dict[int, float] = {}
+        for exchange in exchanges:
+            name, request = exchange.conversation, exchange.request
+            wait = exchange.began - free.get(name, exchanges[0].began)
+            if exchange is exchanges[0] and exchange.idle_before >= LONG_WAIT:
+                wait = exchange.idle_before
+            step = Step(
+                body=self._body_of(exchange),
+                cold=request.cold,
+                watched=self._watches(exchange),
+                wait=round(wait, 2) if wait >= LEAST_WAIT else 0,
+                hang_up_chunks=request.hang_up_chunks,
+                hang_up_seconds=request.hang_up_ms and request.hang_up_ms / 1000,
+            )
+            lanes.setdefault(name, Lane([])).steps.append(step)
+            free[name] = exchange.ended
+        return list(lanes.values())
+
+
+def _span(exchanges: Sequence[Exchange]) -> float:
+    return max(e.ended for e in exchanges) - min(e.began for e in exchanges)

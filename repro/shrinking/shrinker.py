@@ -1,0 +1,194 @@
+"""One `shrink` of a run folder, from its fault to the files that are sent on."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+
+from msgspec.structs import replace
+
+from analysis.exchanges import Exchange
+from analysis.faults import Fault
+from analysis.record import Record
+from analysis.recorder import write_json
+from analysis.reproduction import history, script, symptoms, words
+from analysis.reproduction.case import key_of
+from analysis.reproduction.outcome import CANDIDATE, SCRIPT, SHRINK, Reproducer, Shrink
+from analysis.reproduction.symptoms import Aim, UncheckableError
+from analysis.strikes import GRADUAL
+from analysis.wording import fault_name, lasting
+from repro.harness.options import Options, SetupError
+from repro.harness.run import public
+from repro.shrinking import files, pace
+from repro.shrinking.bench import Bench, StoppedError, further_headers
+from repro.shrinking.search import Search
+from repro.shrinking.seeds import Seed, Seeds
+from repro.shrinking.trials import BUDGET_TRIES, OutOfTimeError, Trials
+from repro.shrinking.verification import Verification
+from workloads.types import Json, Profile
+
+FIND_TIMES = 8  # The recorded time to the fault, which the search for a first case may take.
+SERVER_OPTIONS = ("defect", "flags", "launch", "env", "url", "served_model", "extra_body")
+
+
+def require_survivable(options: Options, fault: Fault) -> None:
+    if options.attached and symptoms.is_lasting(fault):
+        raise SetupError(
+            f"A server does not outlive this {fault_name([fault.kind])}, and one given by --url "
+            "alone is never restarted. To shrink it, give its command: --launch 'CMD {port}'."
+        )
+
+
+class Shrinker:
+    def __init__(
+        self, record: Record, fault: Fault, options: Options, say: Callable[[str], None]
+    ) -> None:
+        self._record, self._fault, self._options, self._say = record, fault, options, say
+        self._profile = record.info.profile or Profile()
+        recorded = record.info.options.get("extra_body")
+        self._extra = options.extra_body or (recorded if isinstance(recorded, dict) else {})
+        self._bodies: dict[Exchange, Json] = {}
+        self._bench: Bench | None = None
+        self.state = self._resumed()
+        self.interrupted = False
+
+    def _resumed(self) -> Shrink:
+        state = files.state_for(self._record.folder, self._fault)
+        given = public(self._options)
+        server = files.digest(key_of([given[name] for name in SERVER_OPTIONS]))
+        if state.server != server:
+            state.server, state.best, state.rejected, state.finished = server, None, [], False
+        state.obstacle = ""
+        return state
+
+    def interrupt(self) -> None:
+        self.interrupted = True
+        if self._bench:
+            self._bench.interrupt()
+
+    def run(self, max_time: float | None, boots: int | None) -> None:
+        record, fault, state = self._record, self._fault, self.state
+        found_late = fault.kind in (*GRADUAL, "acceptance_collapse", "hang")
+        t = record.info.origin + (fault.found_seconds if found_late else fault.seconds)
+        ids = [request.id for request in fault.placement.in_flight]
+        past = history.before(record, fault, t, max(ids, default=0))
+        state.recorded = len(past)
+        state.own_text = any(e.workload in ("trace", "prompts") for e in past)
+        try:
+            if not past:
+                raise UncheckableError("no request came before it")
+            aim = symptoms.Reader(record, fault, past, self._extra).aim()
+        except UncheckableError as error:
+            state.obstacle = f"No script can check for this fault, as {error}."
+            self._save()
+            return
+        for symptom in (aim.symptom, aim.sought):
+            symptom.headers = bool(further_headers(self._options))
+            symptom.model = self._options.served_model or symptom.model
+        seeds = Seeds(past, fault, self._body_of, aim.watches)
+        options = replace(self._options, extra_body=self._extra)
+        self._bench = Bench(options, fault.signature, self._profile, symptoms.is_lasting(fault))
+        trials = Trials(self._bench, aim.sought, max_time)
+        with contextlib.closing(self._bench):
+            try:
+                self._shrink(trials, aim, seeds, Verification(trials, aim.symptom, boots))
+            except StoppedError:
+                state.obstacle = "It was interrupted. The same command resumes it."
+            finally:
+                state.seconds = round(state.seconds + trials.elapsed, 1)
+                state.tries += trials.count
+                state.boots += self._bench.boots
+                self._keep_candidate(aim)
+                self._save()
+        for signature, times in trials.others.most_common(3):
+            self._say(f"{times} of the tries ended in another fault: `{signature}`.")
+
+    def _shrink(self, trials: Trials, aim: Aim, seeds: Seeds, check: Verification) -> None:
+        state, told = self.state, [""]
+
+        def save() -> None:
+            self._save()
+            if state.best:
+                trials.reserve = check.seconds(state.best)
+                if told[0] != (now := words.shape(state.best.case, aim.symptom)):
+                    told[0] = now
+                    self._say(f"Best so far: {now}.")
+
+        search = Search(trials, aim, state, save)
+        trials.allow(FIND_TIMES * seeds.seconds)
+        try:
+            if state.best:
+                self._say("Resuming from the best case so far.")
+            elif not search.find(self._seeds(seeds)):
+                state.obstacle = self._not_found(trials)
+                return
+            if not search.best.comes:
+                search.measure()
+            save()
+            trials.allow(
+                BUDGET_TRIES * (trials.server.boot_seconds + pace.usual_seconds(search.best))
+            )
+            if not state.finished:
+                self._say(
+                    f"{words.pace(search.best)} Shrinking for {lasting(trials.left)} at most."
+                )
+                search.reduce()
+                state.finished = True
+        except OutOfTimeError:
+            if not state.best:
+                state.obstacle = f"{self._not_found(trials)} A longer --max-time may find it."
+                return
+            self._say("The time for shrinking is up. The same command goes on from here.")
+        assert state.best
+        where = "fresh boots" if trials.server.restarts else "runs"
+        self._say(f"Verifying it on {check.boots(search.best)} {where}.")
+        cases = {b.case.digest: b for b in (search.best, state.best, *search.earlier[:1])}
+        if found := check.first_that_holds(list(cases.values())):
+            self._keep_reproducer(found)
+        else:
+            state.best, state.finished, state.rejected = None, False, []
+            state.obstacle = "The fault showed in the search, but not when its script was verified."
+
+    def _seeds(self, seeds: Seeds) -> Iterator[Seed]:
+        """Where there are no fresh boots, a new first word must stand in for a salt."""
+        if self._profile.cold_switch == "cache_salt":
+            for seed in seeds.ladder():
+                yield seed if seed.fresh else seed.isolated("salt")
+        elif self._options.attached:
+            for seed in seeds.ladder():
+                yield seed if seed.fresh else seed.isolated("mark")
+        else:
+            yield from seeds.ladder()
+
+    def _body_of(self, exchange: Exchange) -> Json:
+        if exchange not in self._bodies:
+            self._bodies[exchange] = symptoms.body_of(exchange.request, self._profile, self._extra)
+        return self._bodies[exchange]
+
+    def _not_found(self, trials: Trials) -> str:
+        name = fault_name([self._fault.kind])
+        return (
+            f"The {name} did not come back in {trials.count} tries and {lasting(trials.elapsed)}, "
+            "with parts of the recorded traffic and loops of them."
+        )
+
+    def _keep_reproducer(self, found: Reproducer) -> None:
+        assert self._bench and self._bench.info
+        info, state = self._bench.info, self.state
+        found.command = words.command(info.options)
+        found.server, found.flags, found.hardware = info.server, info.flags, info.hardware
+        if state.best and found.case != state.best.case:
+            state.best = replace(state.best, case=found.case, hits=found.hits)
+        state.reproducer = found
+        source = script.of(found)
+        files.keep(self._record.folder, SCRIPT, source, state)
+
+    def _keep_candidate(self, aim: Aim) -> None:
+        """The best so far, while it is not verified."""
+        state = self.state
+        if state.best and not (state.reproducer and state.reproducer.case == state.best.case):
+            source = script.render(state.best.case, aim.symptom, pace.rounds_to_ship(state.best))
+            files.keep(self._record.folder, CANDIDATE, source, state)
+        else:
+            files.discard(self._record.folder, CANDIDATE, state)
+
+    def _save(self) -> None:
+        write_json(self._record.folder / SHRINK, self.state)

@@ -1,0 +1,103 @@
+"""Passes over a case's shape: which requests it has, and how they lie in time."""
+
+from collections.abc import Callable
+from functools import partial
+from itertools import count
+
+from msgspec.structs import replace
+
+from analysis.reproduction.case import Case, Lane, Step, Wave, key_of, reply_limit, width
+from repro.shrinking.problem import Problem, cut_down, least
+from workloads.types import Json
+
+WIDE = 3  # Lanes.
+TRIED = 2  # Of a wave's requests, as the one that stands for all.
+
+
+def only(case: Case, places: list[int]) -> Case:
+    numbers, kept = count(), {*places}
+    return case.edited(lambda step: step if next(numbers) in kept else None)
+
+
+def busiest(steps: list[Step]) -> list[Step]:
+    """One of each body: the watched first, and of those the ones that ask for most."""
+    ranked = sorted(steps, key=lambda s: (s.hangs_up, not s.watched, -reply_limit(s.body)))
+    firsts: dict[bytes, Step] = {}
+    for step in ranked:
+        firsts.setdefault(key_of(step.body), replace(step, wait=0))
+    return list(firsts.values())
+
+
+def as_one(case: Case) -> Case:
+    return replace(case, waves=[[Lane(busiest(case.steps)[:1])]])
+
+
+def one_request(problem: Problem) -> None:
+    """A fault that needs only tokens, or time, is content with any request in a loop."""
+    if problem.looping:
+        problem.accepts(as_one(problem.case))
+
+
+def one_wave(problem: Problem) -> None:
+    case = problem.case
+    problem.accepts(replace(case, waves=[max(case.waves[::-1], key=width)]))
+
+
+def copies(problem: Problem) -> None:
+    """A wide wave as copies of one request, and then as few as will do."""
+    for at in reversed(range(len(problem.case.waves))):
+        wave, attempt = problem.case.waves[at], partial(_with_wave, problem, at)
+        if len(wave) >= WIDE:
+            steps = busiest([step for lane in wave for step in lane.steps])[:TRIED]
+            # Copies share their cache, unless they are cold.
+            steps += [replace(step, cold=True) for step in steps[:1] if not step.cold]
+            any(attempt([Lane([step], width(wave))]) for step in steps)
+        if len(wave := problem.case.waves[at]) == 1:
+            _fewest_copies(wave[0], attempt)
+
+
+def _fewest_copies(lane: Lane, attempt: Callable[[Wave], bool]) -> None:
+    least(0, lane.copies, lambda number: attempt([replace(lane, copies=number)]))
+
+
+def _with_wave(problem: Problem, at: int, wave: Wave) -> bool:
+    case = problem.case
+    return problem.accepts(replace(case, waves=[*case.waves[:at], wave, *case.waves[at + 1 :]]))
+
+
+def fewer_requests(problem: Problem) -> None:
+    case = problem.case
+    places = range(len(case.steps))
+    cut_down(places, lambda kept: problem.accepts(only(case, kept)), to_none=False)
+
+
+def fewer_watched(problem: Problem) -> None:
+    """Each watched request costs a control."""
+    case = problem.case
+
+    def watching(kept: list[Json]) -> bool:
+        return problem.accepts(
+            case.edited(lambda s: replace(s, watched=s.watched and s.body in kept))
+        )
+
+    cut_down(case.watched, watching, to_none=False)
+
+
+def in_turn(problem: Problem) -> None:
+    """Nothing at once."""
+    case = problem.case
+    lanes = (lane for wave in case.waves for lane in wave for _ in range(lane.copies))
+    waves = [[Lane([replace(step, wait=0)])] for lane in lanes for step in lane.steps]
+    if case.concurrency > 1:
+        problem.accepts(replace(case, waves=waves))
+
+
+def plain_timing(problem: Problem) -> None:
+    edits: tuple[Callable[[Step], Step], ...] = (
+        lambda step: replace(step, wait=0),
+        lambda step: replace(step, hang_up_chunks=None, hang_up_seconds=None),
+        # A count of chunks means the same on any machine, and a time does not.
+        lambda s: replace(s, hang_up_chunks=1, hang_up_seconds=None) if s.hang_up_seconds else s,
+    )
+    for edit in edits:
+        problem.accepts(problem.case.edited(edit))
