@@ -23,6 +23,7 @@ _SECRETS = re.compile(
     r"(?P<more>(?: +(?=[^\s/]*\d)\w[\w.~+=-]{7,}(?!\S))*)"  # vLLM takes several keys.
     r"|\b(?:hf_[A-Za-z0-9]{20,}|sk-[\w-]{16,})"
 )
+_OCTET = r"(?:25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)"
 _MASKS = (
     (re.compile(r"\b(GPU|MIG)-[0-9a-f]{8}(?:-[0-9a-f]{4,12}){0,4}", re.I), r"\1-[uuid]"),
     (re.compile(r"(serial(?: number)?(?: is|:|=) *)\w+", re.I), r"\1[serial]"),
@@ -33,7 +34,10 @@ _MASKS = (
         "~",
     ),
     (re.compile(r"(\d\d:\d\d:\d\d\S* )[\w.-]+( (?:kernel|[\w.-]+\[\d+\]): )"), r"\1[host]\2"),
-    (re.compile(r"(?<![\w.])(?!127\.|0\.0\.0\.0)\d{1,3}(?:\.\d{1,3}){3}(?![\w.]*\w)"), "[address]"),
+    (  # llama.cpp's timestamps have four parts too, and a level after them.
+        re.compile(rf"(?<![\w.])(?!127\.|0\.){_OCTET}(?:\.{_OCTET}){{3}}(?![\w.]*\w| [DIWE] )"),
+        "[address]",
+    ),
 )
 
 

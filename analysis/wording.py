@@ -22,6 +22,8 @@ LABELS = {
     "max_sequences": "batch limit",
     "cache_tokens": "KV cache, in tokens",
     "prompt_cache_mib": "prompt cache, in MiB",
+    "memory_gib": "memory, in GiB",
+    "gpus": "GPUs",
 }
 FEATURES = {
     "async_scheduling": "async scheduling",

@@ -19,6 +19,7 @@ SERVERS = {"vllm": "vLLM", "sglang": "SGLang", "llamacpp": "llama.cpp", "ollama"
 LOG_BEFORE, LOG_LINES, LINE_CHARS = 14, 45, 300
 PASTED_LINES, PASTED_CHARS = 150, 20_000
 TITLE_CHARS = 110
+LOGGED = "The server logged: "
 _SPECIAL = re.compile(r"[\\`*_\[\]<>|~&$]|(?<!\w)[#@]|(?<=:)(?=//)|(?<=www)(?=\.)")
 
 
@@ -91,7 +92,7 @@ def _title(write: Writer, fault: Fault, found: Reproducer | None, info: RunInfo)
     server = SERVERS.get(str(info.server.get("dialect")), "The server")
     version = f" {stated['version']}" if stated.get("version") else ""
     name = wording.fault_name([fault.kind])
-    logged = fault.summary.partition("The server logged: ")[2]
+    logged = fault.summary.partition(LOGGED)[2]
     cause = re.sub(r"^\S*/([\w.-]+:\d+:)", r"\1", logged)[:TITLE_CHARS]
     when = ""
     if found:
@@ -104,7 +105,11 @@ def _title(write: Writer, fault: Fault, found: Reproducer | None, info: RunInfo)
 
 def _symptom(write: Writer, summary: Summary, fault: Fault) -> Iterator[str]:
     yield "## Symptom"
-    yield write.sentence(wording.happened(fault.kind)) + f". {write.text(fault.summary)}"
+    lead, logged, line = fault.summary.partition(LOGGED)
+    said = (
+        f"It logged:\n\n{write.block(line)}" if logged and not lead else write.text(fault.summary)
+    )
+    yield f"{write.sentence(wording.happened(fault.kind))}. {said}"
     yield write.text(fault.aftermath.words)
     for entry in fault.evidence:
         if entry.source in ("kernel", "nvml") and entry.meaning:
@@ -158,7 +163,7 @@ def _what_matters(write: Writer, summary: Summary, fault: Fault, shrink: Shrink)
             for need in needs.features
         ]
         yield "Fresh boots under mixed traffic, with one thing changed at a time:"
-        yield write.table([("Server", "Boots with the fault", ""), *rows])
+        yield write.table([("Server", "Boots with the fault", "Finding"), *rows])
     else:
         yield "No server flag was varied."
     named = [c.sentence for c in summary.correlations if c.fault == fault.signature and c.named]

@@ -278,8 +278,8 @@ class Reader:
         if self._cause not in resources.GAUGES:
             raise UncheckableError("a server's memory cannot be read through its URL")
         canary = self._canary(probes.chat(self._profile, "Hi", "", 1))
-        limit = resources.SETTLE_SECONDS
-        return self._plain("gauge", variant=self._cause, limit=limit, canary=canary)
+        symptom = self._symptom(check="gauge", variant=self._cause, canary=canary)
+        return Aim(replace(symptom, limit=resources.SETTLE_SECONDS), replace(symptom, limit=1))
 
     def _slowdown(self) -> Aim:
         if self._cause == "alone":

@@ -26,7 +26,7 @@ DEPENDS = {
     "parallel_tool_calls": "tools",
 }
 LEAST_TOKENS = {"empty": 4}  # Less room than that is reason enough for an empty reply.
-TOKENS_TO_OVERLAP = 16  # Shorter replies may end before the others have begun.
+TOKENS_TO_OVERLAP = 16  # A shorter reply may end before another begins, or before a cancel.
 SHORT = 24  # Characters. Cutting so little is not worth a try.
 PARTS = 8  # Into which a text that is short enough to read is cut, at most.
 FILLER_WITHIN = 0.005
@@ -119,7 +119,7 @@ def fewer_fields(problem: Problem) -> None:
 def fewer_tokens(problem: Problem) -> None:
     """In powers of two, which leaves a margin. In a loop, shorter replies only mean more rounds."""
     floor = LEAST_TOKENS.get(problem.aim.symptom.check, 1)
-    floor = TOKENS_TO_OVERLAP if problem.case.concurrency > 1 else floor
+    floor = TOKENS_TO_OVERLAP if problem.case.is_timed else floor
 
     def lower(wanted: Callable[[Json], bool]) -> None:
         case = problem.case
@@ -160,6 +160,19 @@ def only_length(problem: Problem) -> None:
             filled[key_of(body)] = _valid(body | plain)
     if not problem.aim.keeps_text:
         problem.accepts(problem.case.with_bodies(lambda body: filled.get(key_of(body), body)))
+
+
+def text_for_ids(problem: Problem) -> None:
+    """Token ids mean something else to another model."""
+
+    def as_text(body: Json) -> Json:
+        if not isinstance(prompt := body.get("prompt"), list):
+            return body
+        parts = (part if isinstance(part, str) else texts.FILLERS[0] for part in prompt)
+        return body | {"prompt": "".join(parts)}
+
+    if not problem.aim.keeps_text:
+        problem.accepts(problem.case.with_bodies(as_text))
 
 
 def less_text(problem: Problem) -> None:
@@ -237,7 +250,9 @@ def _as_filler(problem: Problem, case: Case, text: str, suffices: Callable[[str]
         filled = partial(_filled, suffices, before, word, after)
         for number in (tokens, round(1.3 * tokens)):
             if word * number == text or filled(number):
-                least(0, number, filled, FILLER_WITHIN if number > 8192 else 0.05)
+                # Cut to fit a time on this machine, it would be too short on a faster one.
+                if not any(step.hang_up_seconds for step in case.steps):
+                    least(0, number, filled, FILLER_WITHIN if number > 8192 else 0.05)
                 return True
     return False
 

@@ -23,6 +23,14 @@ def how_it_comes(hits: Sequence[Hit]) -> Literal["at once", "by count", "by chan
     return "by count" if len(hits) > 1 and max(rounds) <= REGULAR * min(rounds) else "by chance"
 
 
+def share_of_boots_missed(hits: Sequence[Hit], missed: Sequence[float], barren: int) -> float:
+    """`missed` are the seconds of tries in vain. Only one too long for luck tells of its boot."""
+    longest = max(hit.seconds for hit in hits)
+    count = sum(seconds > 2 * PATIENCE * longest for seconds in missed)
+    count += barren * (how_it_comes(hits) != "by chance")
+    return count / (count + len(hits))
+
+
 def usual_seconds(best: Best) -> float:
     return max(LEAST_SECONDS, fmean(hit.seconds for hit in best.hits))
 
@@ -44,6 +52,7 @@ def rounds_to_ship(best: Best) -> int:
         return ROUNDS_IF_TIMED if best.case.is_timed else 1
     wanted = ROUNDS_FOR_A_COUNT * max(rounds)
     if best.comes != "by count" or max(rounds) > REGULAR * min(rounds):
-        wanted = max(wanted, math.ceil(ROUNDS_FOR_A_RACE * fmean(rounds)))
+        usual = usual_seconds(best) / max(0.001, round_seconds(best))
+        wanted = max(wanted, math.ceil(ROUNDS_FOR_A_RACE * usual))
     step: int = 10 ** max(0, len(str(wanted)) - 2)
     return -(-wanted // step) * step

@@ -21,19 +21,21 @@ PASSES: tuple[Callable[[Problem], None], ...] = (
     traffic_passes.one_request,
     traffic_passes.one_wave,
     traffic_passes.copies,
+    traffic_passes.far_fewer_requests,
     traffic_passes.fewer_requests,
     traffic_passes.fewer_watched,
     traffic_passes.in_turn,
     traffic_passes.plain_timing,
     body_passes.only_length,
+    body_passes.text_for_ids,
     body_passes.fewer_tools,
     body_passes.fewer_turns,
     body_passes.less_text,
     body_passes.fewer_fields,
     body_passes.fewer_tokens,
 )
-FEW_REQUESTS = 8
-SAMPLES, MOST_SAMPLES = 3, 6
+FEW_REQUESTS, UNROLLED = 8, 3
+SAMPLES, MOST_SAMPLES = 3, 7
 LEAST_PATIENCE = 5.0
 DEAR_SECONDS = 10  # For a try with its boot. The pace is then measured on one sample less.
 SETTLE_BOOTS = 4  # The boots' worth of time that is risked on provisional cases.
@@ -84,38 +86,48 @@ class Search:
             barren += seed.fresh
         return False
 
+    def begin(self) -> None:
+        """Measuring a loop of many requests is dear, so one request is tried in its place first."""
+        found = self.best
+        if found.hits[0].rounds > 1 and self._as_a_loop():
+            if pace.usual_seconds(self.best) <= pace.PATIENCE * pace.usual_seconds(found):
+                return
+            self._keep(found)  # That was luck.
+        self.measure()
+
     def measure(self) -> None:
         """Tries the best case again, to learn whether it shows at once, by a count or by chance."""
         best, trials = self.best, self._trials
         dear = pace.usual_seconds(best) + trials.server.boot_seconds > DEAR_SECONDS
         wanted = SAMPLES - dear
-        misses = round(best.missed / (1 - best.missed))
-        while len(best.hits) < wanted and len(best.hits) + misses < MOST_SAMPLES:
+        barren, missed = round(best.missed / (1 - best.missed)), list[float]()
+        while (
+            len(best.hits) < wanted + bool(missed) and len(best.hits) + len(missed) < MOST_SAMPLES
+        ):
             seconds = max(LEAST_PATIENCE, 2 * pace.PATIENCE * pace.usual_seconds(best))
+            seconds *= 1 + bool(missed)  # The first hit may have been a lucky one.
             counting = best.hits[-1].rounds > 1  # A count starts with the boot.
-            result = trials.once(best.case, seconds, counting or misses > 0)
+            result = trials.once(best.case, seconds, counting or bool(barren or missed))
             if not result.hit and not result.sure:
                 result = trials.once(best.case, seconds, fresh=True)
-                self._always_fresh |= bool(result.hit)
+                self._always_fresh |= bool(result.hit and result.hit.rounds == 1)
             best.hits += [result.hit] if result.hit else []
-            misses += not result.hit
-        best.comes, best.missed = pace.how_it_comes(best.hits), misses / (misses + len(best.hits))
+            missed += [] if result.hit else [seconds]
+        best.comes = pace.how_it_comes(best.hits)
+        best.missed = pace.share_of_boots_missed(best.hits, missed, barren)
         self._usual = pace.usual_seconds(best)
         self._save()
-        self._unroll()
-
-    def _unroll(self) -> None:
-        """A loop that always takes the same few rounds is a list."""
-        best = self.best
-        rounds, *others = {hit.rounds for hit in best.hits}
-        few = 1 < rounds <= 2 * FEW_REQUESTS / best.case.requests
-        if few and not (others or best.missed):
-            case = replace(best.case, waves=best.case.waves * rounds)
-            if hit := self._trials.once(case, fresh=True).hit:
-                self._keep(Best(case=case, hits=[hit], comes="at once"))
 
     def reduce(self) -> None:
         """Until no pass makes it simpler."""
+        self._run_passes()
+        if self._unroll():
+            self._run_passes()
+        masked = body_passes.without_private_details(self.case)
+        if masked != self.case and not self.aim.keeps_text and (found := self._shows(masked, True)):
+            self._keep(found[0])
+
+    def _run_passes(self) -> None:
         before = None
         while before != (before := (self.case.digest, self._wary, self.looping)):
             for each in PASSES:
@@ -123,24 +135,34 @@ class Search:
                 risked = self._trials.elapsed - self._settled_at
                 if risked > SETTLE_BOOTS * self._trials.server.boot_seconds:
                     self.settle()
-                if each is traffic_passes.fewer_requests:
+                many = len(self.case.steps) > FEW_REQUESTS and not self.looping
+                if each is traffic_passes.far_fewer_requests and many:
                     self._as_a_loop()
                 if self.looping and not before[2]:
                     break
             self.settle()
-        masked = body_passes.without_private_details(self.case)
-        if masked != self.case and not self.aim.keeps_text and (found := self._shows(masked, True)):
-            self._keep(found[0])
 
-    def _as_a_loop(self) -> None:
-        """Many requests of which none can go may only be there for their tokens."""
-        case, loop = self.case, traffic_passes.as_one(self.case)
-        many = len(case.steps) > FEW_REQUESTS and not self.looping
-        if many and self._fits(loop) and not self._tried_as_loop:
-            self._tried_as_loop, seconds = True, pace.PATIENCE * self._usual
-            if hit := self._trials.once(loop, seconds, fresh=True).hit:
-                self._keep(Best(case=loop, hits=[hit]))
-                self.measure()
+    def _unroll(self) -> bool:
+        """A request that fails when it is sent the second or third time is a list, not a loop."""
+        best = self.best
+        rounds, *others = {hit.rounds for hit in best.hits}
+        if others or best.comes != "by count" or rounds * best.case.requests > UNROLLED:
+            return False
+        case = replace(best.case, waves=best.case.waves * rounds)
+        if hit := self._trials.once(case, fresh=True).hit:
+            self._keep(replace(best, case=case, hits=[hit], comes="at once"))
+        return hit is not None
+
+    def _as_a_loop(self) -> bool:
+        """Many requests of which few can go may only be there for their tokens."""
+        loop, seconds = traffic_passes.as_one(self.case), pace.usual_seconds(self.best)
+        if self._tried_as_loop or self.case.requests == 1 or not self._fits(loop):
+            return False
+        self._tried_as_loop = True
+        if hit := self._trials.once(loop, pace.PATIENCE * seconds, fresh=True).hit:
+            self._keep(Best(case=loop, hits=[hit]))
+            self.measure()
+        return hit is not None
 
     def accepts(self, candidate: Case) -> bool:
         if candidate.digest in self._rejected or not self._fits(candidate):
@@ -156,6 +178,8 @@ class Search:
             self._keep(found[0])
         else:
             self._trail.append(found[0])
+        if found and found[0].comes == "by chance":  # The bar only ever rises.
+            self._usual = min(self._usual, (self._usual + pace.usual_seconds(found[0])) / 2)
         return found is not None
 
     def _fits(self, case: Case) -> bool:
@@ -179,12 +203,15 @@ class Search:
         hits, sure = [result.hit], result.sure
         # One hit may be luck, and lucky steps add up to a case that hardly ever fails.
         cheap = case.is_timed and result.made.serves and not fresh
-        if (best.comes == "by chance" or cheap) and not best.missed:
-            again = trials.once(case, seconds and seconds + self._usual - result.hit.seconds)
+        if (self.looping or cheap) and not best.missed:
+            left = seconds + self._usual - result.hit.seconds
+            again = trials.once(case, seconds and (seconds if fresh else left), fresh)
             if again.hit is None:
                 return None
             hits, sure = [*hits, again.hit], sure or again.sure
-        return replace(best, case=case, hits=hits), sure
+        by_chance = best.comes == "by count" and pace.how_it_comes(hits) == "by chance"
+        comes = "by chance" if by_chance and len(hits) > 1 else best.comes
+        return replace(best, case=case, hits=hits, comes=comes), sure
 
     def settle(self) -> None:
         """Puts the provisional cases to a fresh boot, and goes back to the last that holds."""

@@ -23,7 +23,7 @@ from repro.shrinking.search import Search
 from repro.shrinking.seeds import Seed, Seeds
 from repro.shrinking.trials import BUDGET_TRIES, OutOfTimeError, Trials
 from repro.shrinking.verification import Verification
-from workloads.types import Json, Profile
+from workloads.types import CANARY, Json, Profile
 
 FIND_TIMES = 8  # The recorded time to the fault, which the search for a first case may take.
 SERVER_OPTIONS = ("defect", "flags", "launch", "env", "url", "served_model", "extra_body")
@@ -83,6 +83,8 @@ class Shrinker:
         for symptom in (aim.symptom, aim.sought):
             symptom.headers = bool(further_headers(self._options))
             symptom.model = self._options.served_model or symptom.model
+        if fault.kind in (*GRADUAL, "acceptance_collapse"):  # The canaries only saw it.
+            past = [exchange for exchange in past if exchange.request.tag != CANARY] or past
         seeds = Seeds(past, fault, self._body_of, aim.watches)
         options = replace(self._options, extra_body=self._extra)
         self._bench = Bench(options, fault.signature, self._profile, symptoms.is_lasting(fault))
@@ -121,7 +123,7 @@ class Shrinker:
                 state.obstacle = self._not_found(trials)
                 return
             if not search.best.comes:
-                search.measure()
+                search.begin()
             save()
             trials.allow(
                 BUDGET_TRIES * (trials.server.boot_seconds + pace.usual_seconds(search.best))
@@ -132,6 +134,7 @@ class Shrinker:
                 )
                 search.reduce()
                 state.finished = True
+                save()
         except OutOfTimeError:
             if not state.best:
                 state.obstacle = f"{self._not_found(trials)} A longer --max-time may find it."

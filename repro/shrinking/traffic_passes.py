@@ -6,11 +6,21 @@ from itertools import count
 
 from msgspec.structs import replace
 
-from analysis.reproduction.case import Case, Lane, Step, Wave, key_of, reply_limit, width
+from analysis.reproduction.case import (
+    LIMIT_FIELDS,
+    Case,
+    Lane,
+    Step,
+    Wave,
+    key_of,
+    reply_limit,
+    width,
+)
 from repro.shrinking.problem import Problem, cut_down, least
 from workloads.types import Json
 
 WIDE = 3  # Lanes.
+ABANDONED = 64  # Tokens, so that a reply is still running when it is left.
 TRIED = 2  # Of a wave's requests, as the one that stands for all.
 
 
@@ -65,10 +75,17 @@ def _with_wave(problem: Problem, at: int, wave: Wave) -> bool:
     return problem.accepts(replace(case, waves=[*case.waves[:at], wave, *case.waves[at + 1 :]]))
 
 
-def fewer_requests(problem: Problem) -> None:
+def fewer_requests(problem: Problem, finest: int = 1) -> None:
     case = problem.case
     places = range(len(case.steps))
-    cut_down(places, lambda kept: problem.accepts(only(case, kept)), to_none=False)
+    cut_down(places, lambda kept: problem.accepts(only(case, kept)), finest, to_none=False)
+
+
+def far_fewer_requests(problem: Problem) -> None:
+    """By quarters at the least, for as long as that helps."""
+    before = None
+    while before != (before := len(problem.case.steps)) and before > WIDE:
+        fewer_requests(problem, -(-before // 4))
 
 
 def fewer_watched(problem: Problem) -> None:
@@ -92,12 +109,20 @@ def in_turn(problem: Problem) -> None:
         problem.accepts(replace(case, waves=waves))
 
 
+def _by_chunks(step: Step) -> Step:
+    """A count of chunks means the same on any machine, and a time does not."""
+    if not step.hang_up_seconds:
+        return step
+    room = {name: max(step.body[name], ABANDONED) for name in LIMIT_FIELDS if step.body.get(name)}
+    body = step.body | room | {"stream": True}
+    return replace(step, body=body, hang_up_chunks=1, hang_up_seconds=None)
+
+
 def plain_timing(problem: Problem) -> None:
     edits: tuple[Callable[[Step], Step], ...] = (
         lambda step: replace(step, wait=0),
         lambda step: replace(step, hang_up_chunks=None, hang_up_seconds=None),
-        # A count of chunks means the same on any machine, and a time does not.
-        lambda s: replace(s, hang_up_chunks=1, hang_up_seconds=None) if s.hang_up_seconds else s,
+        _by_chunks,
     )
     for edit in edits:
         problem.accepts(problem.case.edited(edit))

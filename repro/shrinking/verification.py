@@ -12,7 +12,7 @@ from repro.shrinking.trials import Result, Trials
 
 BOOTS, FEWER_BOOTS = 5, 3
 DEAR_SECONDS = 20  # For one boot and its try. A steady case then gets the fewer.
-MORE_ROUNDS = 6
+MORE_ROUNDS = 4  # After a miss.
 
 
 class Verification:
@@ -35,11 +35,12 @@ class Verification:
         """Of cases that are ever less simple. If none fails reliably, the one that did most."""
         found: list[Reproducer] = []
         for best in cases:
-            rounds = pace.rounds_to_ship(best)
-            for more in (1,) if best.missed else (1, MORE_ROUNDS):
+            first = pace.rounds_to_ship(best)
+            more = max(MORE_ROUNDS * first, pace.rounds_to_ship(replace(best, comes="by chance")))
+            for rounds in (first,) if best.missed else (first, more):
                 if found and self._is_late(best):
                     break
-                found.append(self._verify(best, rounds * more, more == 1 and not best.missed))
+                found.append(self._verify(best, rounds, rounds == first))
                 if (last := found[-1]).hits and (best.missed or len(last.hits) >= 0.8 * last.tries):
                     return last
         most = max(found, key=lambda each: len(each.hits) / each.tries)

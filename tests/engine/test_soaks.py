@@ -62,7 +62,7 @@ def test_a_real_xid_from_both_monitors_is_one_fault(tmp_path):
 
 def test_selftest_finds_a_silent_defect_and_resumes(tmp_path, device):
     def selftest(*more):
-        given = ("--only", "track-boundary-label", "--out", tmp_path, *more)
+        given = ("--only", "track-boundary-label", "--no-shrink", "--out", tmp_path, *more)
         with repro("selftest", *given, "--", "--device", device) as process:
             return process.communicate(timeout=300)[0], process.returncode
 
@@ -72,3 +72,13 @@ def test_selftest_finds_a_silent_defect_and_resumes(tmp_path, device):
     assert status == 0 and "0 soaks to run" in output and "Found 1 of 1" in output
     output, status = selftest("--duration", "5s")
     assert status == 2 and "same options" in output
+
+
+@pytest.mark.long
+def test_selftest_shrinks_a_defect_and_its_reproducer_passes_on_the_sound_engine(tmp_path, device):
+    given = ("--only", "own-slot-reuse", "--out", tmp_path, "--", "--device", device)
+    with repro("selftest", *given) as process:
+        output = process.communicate(timeout=900)[0]
+    (trial,) = json.loads((tmp_path / "scorecard.json").read_text())["trials"]
+    assert (process.returncode, trial["status_when_sound"]) == (0, 0), output
+    assert trial["shrunk"]["requests"] <= 3 and "1 of 1 reproducers fail" in output

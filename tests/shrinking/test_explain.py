@@ -1,0 +1,108 @@
+"""`repro explain`: which flags are suspects, which are named, and the one report."""
+
+from random import Random
+from xml.etree import ElementTree
+
+import pytest
+
+from analysis.experiment import needs
+from analysis.experiment.trial import Arm, Seen, Trial
+from analysis.exposure import Exposure
+from analysis.record import RunInfo
+from repro.experiments.suspects import suspects
+from repro.harness.options import Options
+from tests.experiments.commands import experiment, refusal
+from tests.shrinking.commands import launch, serving, status_on
+
+CRASH = "crash:illegal_memory"
+
+
+def given(options, dialect="vllm", gpus="", **flags):
+    info = RunInfo(version="", command="explain", started_at="", origin=0, flags=flags)
+    info.server, info.hardware = {"dialect": dialect}, {"gpus": gpus}
+    return {setup.arm.given: setup.options for setup in suspects(options, info, ())}
+
+
+def test_only_what_was_on_is_a_suspect():
+    found = given(Options(), async_scheduling=True, prefix_caching=False, speculative_tokens=3)
+    assert [*found] == ["--no-async-scheduling", "--speculative-tokens=0"]
+    llama = Options(launch="llama-server -m m.gguf --port {port} -kvu -c 2048 --api-key k")
+    assert [*given(llama, "llamacpp")] == ["--no-cache-prompt", "without -kvu"]
+    assert "GGML_CUDA_DISABLE_GRAPHS=1" in given(llama, "llamacpp", gpus="H100")
+
+
+def test_the_users_own_flags_go_one_at_a_time_but_never_the_address_or_the_key():
+    flags = ("--host", "127.0.0.1", "--kv-cache-dtype", "fp8", "--api-key", "k", "--fast")
+    found = given(Options(launch="./serve {port}", flags=flags), "openai")
+    assert [*found] == ["without --kv-cache-dtype", "without --fast"]
+    assert found["without --kv-cache-dtype"].flags == (*flags[:2], *flags[4:])
+
+
+def arm(name, *lives, other=None):
+    """A life below zero ended clean."""
+
+    def trial(tokens):
+        faults = [Seen(CRASH, tokens)] if tokens > 0 else [Seen(other, -tokens)] * bool(other)
+        verdict, exposure = "fault" if faults else "clean", Exposure(generated_tokens=abs(tokens))
+        return Trial(folder="", verdict=verdict, faults=faults, exposure=exposure)
+
+    return Arm(name=name, given=name, trials=list(map(trial, lives)))
+
+
+def test_a_flag_is_named_only_on_enough_clean_boots():
+    base = arm("", 900, 1100, 300, 2500, 1500)
+    others = [arm("--a", *[-3000] * 5, other="crash:SIGKILL"), arm("--b", *[-3000] * 5)]
+    others += [
+        arm("--c", -3000, 700),
+        arm("--d", -3000, -3000),
+        arm("--e", *[-200] * 5),
+        arm("--f"),
+    ]
+    found = needs.weigh([base, *others], [CRASH])
+    verdicts = ["needed", "needed", "not needed", "undecided", "undecided", "untried"]
+    assert [need.verdict for need in found.features] == verdicts
+    assert found.workaround == "The crash does not occur with `--b`: 0 of 5 boots against 5 of 5."
+
+
+def test_a_flag_that_changes_nothing_is_seldom_named():
+    rng, named = Random(0), 0
+
+    def life():
+        return round(rng.expovariate(1 / 1000)) + 1 if rng.random() < 0.5 else -3000
+
+    for _ in range(300):
+        base, off = [life() for _ in range(15)], [life() for _ in range(15)]
+        looks = (
+            needs.weigh([arm("", *base[:n]), arm("--x", *off[:n])], [CRASH]) for n in range(5, 16)
+        )
+        named += max(off[:5]) < 0 and any(found.having("needed") for found in looks)
+    assert named <= 6
+
+
+@pytest.mark.long
+def test_it_leads_with_the_workaround_and_resumes(tmp_path):
+    target = launch("repeat", "--enable-reuse", "--enable-colour")
+    junit = tmp_path / "ci" / "junit.xml"
+    status, summary, output = experiment(
+        "explain", run := tmp_path / "run", *target, "--junit", junit
+    )
+    lead = "The crash does not occur without `--enable-reuse`: 0 of 5 boots against 5 of 5."
+    assert (status, summary["workaround"]) == (1, lead) and f"\n\n{lead}\n" in output
+    assert [(need["verdict"], need["boots"]) for need in summary["needs"]["features"]] == [
+        ("needed", 5),
+        ("not needed", 1),
+    ]
+    assert summary["shrink"]["requests"] == 2 and lead in (run / "issue.md").read_text()
+    assert (status_on(run, "repeat", "--enable-reuse"), status_on(run, "repeat")) == (1, 0)
+    assert ElementTree.parse(junit).find(".//failure").get("message") == lead
+
+    _, again, output = experiment("explain", run, *target)
+    assert again["needs"] == summary["needs"] and ", boot 1" not in output
+    assert "differs from this one in: launch" in refusal("explain", "--out", run, *launch("sound"))
+
+
+def test_a_running_server_that_dies_gets_an_issue_and_the_reason_for_no_more(tmp_path):
+    with serving("tool result") as url:
+        status, summary, output = experiment("explain", tmp_path, "--url", url)
+    assert (status, summary["needs"], summary["shrink"]["verified"]) == (1, None, False)
+    assert "shrinking it needs --launch" in output and (tmp_path / "issue.md").exists()

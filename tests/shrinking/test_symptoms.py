@@ -1,0 +1,55 @@
+"""Each silent fault's script fails on that fault, and passes on a sound server that rounds."""
+
+import shlex
+import sys
+from pathlib import Path
+
+import pytest
+
+from analysis.privacy import Redactor
+from analysis.recorder import Recorder
+from repro.harness.server import free_port
+from tests.harness.silent_faults import FAULTS, server
+from tests.harness.simulation import Simulation
+from tests.running import answering, started
+from tests.shrinking.commands import command, reproducer
+
+SERVER = [sys.executable, "-m", "tests.shrinking.simulated_server"]
+ROOT = Path(__file__).parents[2]
+UNCHECKABLE = {"memory": "cannot be read through its URL", "scripts": "this kind of garbage"}
+
+
+def recorded_run(folder, name):
+    simulation = Simulation(server(**FAULTS[name][1])).run()
+    simulation.profile.models = ["m"]
+    simulation.info.profile, recorder = simulation.profile, Recorder(folder, Redactor())
+    recorder.describe(simulation.info)
+    for item in simulation.items:
+        recorder.add(item)
+    recorder.close()
+
+
+def shrink(folder, name):
+    recorded_run(folder, name)
+    launch = (
+        f"cd {shlex.quote(str(ROOT))} && exec {shlex.join(SERVER)} {{port}} {shlex.quote(name)}"
+    )
+    return command("shrink", folder, "--launch", launch, "--boots", 2, "--max-time", "60s")
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", sorted(FAULTS.keys() - UNCHECKABLE.keys()))
+def test_the_script_tells_the_fault_from_rounding(tmp_path, name):
+    status, summary, output = shrink(tmp_path, name)
+    assert (status, summary["shrink"]["signature"]) == (1, FAULTS[name][0]), output
+    sound = "quantised" if "8-bit" in name else "drift on hits alone"
+    with started(*SERVER, port := free_port(), sound, cwd=ROOT) as process:
+        status, said = reproducer(tmp_path, answering(port, process))
+    assert status == 0, said
+
+
+def test_a_fault_that_no_script_can_see_still_gets_its_issue(tmp_path):
+    status, _, output = shrink(tmp_path, "memory")
+    assert status == 3 and UNCHECKABLE["memory"] in output
+    assert "memory grew" in (tmp_path / "issue.md").read_text()
+    assert not (tmp_path / "reproducer.py").exists()
