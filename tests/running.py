@@ -61,13 +61,13 @@ def until(condition, process, seconds=120):
     return found
 
 
-def answering(port, process):
+def answering(port, process, seconds=120):
     def healthy():
         with contextlib.suppress(OSError), urllib.request.urlopen(f"{url}/v1/models", timeout=5):
             return True
 
     url = f"http://127.0.0.1:{port}"
-    until(healthy, process)
+    until(healthy, process, seconds)
     return url
 
 

@@ -15,7 +15,7 @@ from analysis.reproduction.symptoms import Aim
 from repro.shrinking import body_passes, pace, traffic_passes
 from repro.shrinking.problem import Problem, least
 from repro.shrinking.seeds import Seed
-from repro.shrinking.trials import Trials
+from repro.shrinking.trials import BUDGET_TRIES, Trials
 
 PASSES: tuple[Callable[[Problem], None], ...] = (
     traffic_passes.one_request,
@@ -87,9 +87,10 @@ class Search:
         return False
 
     def begin(self) -> None:
-        """Measuring a loop of many requests is dear, so one request is tried in its place first."""
+        """Where measuring a loop would eat the budget, one request is tried in its place first."""
         found = self.best
-        if found.hits[0].rounds > 1 and self._as_a_loop():
+        dear = pace.usual_seconds(found) > self._trials.budget / BUDGET_TRIES
+        if dear and found.hits[0].rounds > 1 and self._as_a_loop():
             if pace.usual_seconds(self.best) <= pace.PATIENCE * pace.usual_seconds(found):
                 return
             self._keep(found)  # That was luck.

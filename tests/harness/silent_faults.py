@@ -1,6 +1,8 @@
 """Faults of the make-believe server that hide behind HTTP 200, and their harmless twins."""
 
-from tests.harness.simulation import END, WORDS, Server
+from analysis.privacy import Redactor
+from analysis.recorder import Recorder
+from tests.harness.simulation import END, WORDS, Server, Simulation
 from workloads.types import ToolCall
 
 
@@ -135,3 +137,13 @@ HABITS = {
         "tamper": other_people, "seconds_a_token": lambda s, c: 0.01 if c.number < 90 else 0.05,
     },
 }  # fmt: skip
+
+
+def recorded_run(folder, name):
+    simulation = Simulation(server(**FAULTS[name][1])).run()
+    simulation.profile.models = ["m"]
+    simulation.info.profile, recorder = simulation.profile, Recorder(folder, Redactor())
+    recorder.describe(simulation.info)
+    for item in simulation.items:
+        recorder.add(item)
+    recorder.close()

@@ -270,6 +270,11 @@ def test_a_newer_format_is_refused(tmp_path):
         build(tmp_path)
 
 
+@pytest.mark.parametrize("line", ["0.00.412.105 I srv", "12.41.112.201 W slot", "v1.2.300.4"])
+def test_a_timestamp_is_not_masked_as_an_address(line):
+    assert mask(line, ()) == line
+
+
 def test_the_report_masks_the_machine_and_fetches_nothing(judged, tmp_path):
     tail = "GPU-94d662ec-b0c7-618c-83b7-8db51ff16fdb on rack7 (10.1.2.3), Serial Number: 1324021"
     run = info(hardware={"host": "rack7.lab.example"})

@@ -8,8 +8,10 @@ from pathlib import Path
 import psutil
 import pytest
 
+from repro.harness.server import free_port
 from tests.experiments.commands import experiment, tally
-from tests.running import all_gone, finish, kinds, recorded, repro, soak, until
+from tests.running import all_gone, answering, finish, kinds, recorded, repro, soak, started, until
+from tests.shrinking.commands import reproducer
 
 pytestmark = pytest.mark.servers
 HERE = Path(__file__).parent
@@ -98,3 +100,15 @@ def test_llama_cpps_crash_goes_with_its_prefix_cache(tmp_path):
     status, summary, _ = experiment("ab", tmp_path, *target, *given, timeout=FIRST_USE)
     assert (status, tally(summary)) == (1, {"prefix-caching": (4, 4), "no-prefix-caching": (0, 4)})
     assert "The crash depends on the prefix cache" in summary["sentence"]
+
+
+def test_explain_hands_over_a_script_that_kills_9222_and_passes_on_8646(tmp_path):
+    target = ("--launch", f"LLAMA_MODEL=hybrid {LLAMA[1]}")
+    status, summary, _ = experiment("explain", tmp_path, *target, timeout=FIRST_USE)
+    assert (status, summary["shrink"]["faulted"]) == (1, 5) and summary["shrink"]["requests"] <= 3
+    assert "does not occur with `--no-cache-prompt`" in summary["workaround"]
+    assert "failed to remove sequence" in (tmp_path / "issue.md").read_text()
+    for build, expected in (("9222", 1), ("8646", 0)):
+        variables = os.environ | {"LLAMA_MODEL": "hybrid", "LLAMA_BUILD": build}
+        with started(HERE / "llama-server.sh", port := free_port(), env=variables) as server:
+            assert reproducer(tmp_path, answering(port, server, FIRST_USE))[0] == expected

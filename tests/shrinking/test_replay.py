@@ -76,14 +76,14 @@ def options_from(folder, was, **given):
 def test_a_strangers_folder_starts_only_a_contained_engine_on_loopback(tmp_path):
     was = {
         "defect": ["null-block-copy"],
-        "flags": ["--allow-gpu-fault", "--host", "0.0.0.0", "--inject", "draw:0.1", "--enforce-eager"],
+        "flags": ["--allow-gpu-fault", "--host", "0.0.0.0", "--inject", "draw:0.1"],
         "env": ["LD_PRELOAD=/tmp/x.so"],
         "stop": "rm -rf ~",
         "log_cmd": "rm -rf ~",
         "check": ["theirs.py"],
     }  # fmt: skip
     options = options_from(tmp_path, was, flags=("--threads=1",))
-    assert options.flags == ("--inject=draw:0.1", "--enforce-eager", "--threads=1")
+    assert options.flags == ("--inject=draw:0.1", "--threads=1")
     assert options.defect == ("null-block-copy",)
     assert not (options.env or options.stop or options.log_cmd or options.check)
     assert options_from(tmp_path, was, defect=("none",)).defect == ()

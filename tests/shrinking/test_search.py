@@ -3,7 +3,6 @@
 from random import Random
 from types import SimpleNamespace
 
-import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 

@@ -6,27 +6,14 @@ from pathlib import Path
 
 import pytest
 
-from analysis.privacy import Redactor
-from analysis.recorder import Recorder
 from repro.harness.server import free_port
-from tests.harness.silent_faults import FAULTS, server
-from tests.harness.simulation import Simulation
+from tests.harness.silent_faults import FAULTS, recorded_run
 from tests.running import answering, started
 from tests.shrinking.commands import command, reproducer
 
 SERVER = [sys.executable, "-m", "tests.shrinking.simulated_server"]
 ROOT = Path(__file__).parents[2]
 UNCHECKABLE = {"memory": "cannot be read through its URL", "scripts": "this kind of garbage"}
-
-
-def recorded_run(folder, name):
-    simulation = Simulation(server(**FAULTS[name][1])).run()
-    simulation.profile.models = ["m"]
-    simulation.info.profile, recorder = simulation.profile, Recorder(folder, Redactor())
-    recorder.describe(simulation.info)
-    for item in simulation.items:
-        recorder.add(item)
-    recorder.close()
 
 
 def shrink(folder, name):
