@@ -70,8 +70,10 @@ def what_next(summary: Summary, info: RunInfo, run: str = "RUN") -> Iterator[str
         yield from [f"Until it is fixed, run the server {' or '.join(safe)}."] * bool(safe)
     if shrunk and shrunk.verified:
         yield f"Read `{ISSUE}`, and send it to the server's maintainers."
-        yield f"To check a fix, run `python3 {SCRIPT} URL`: it exits 0 once the fault is gone."
-        yield from [f"`{SCRIPT}` may hold text from your own traffic."] * shrunk.own_text
+        often = "" if shrunk.faulted == shrunk.boots else " on several fresh boots"
+        yield f"To check a fix, run `python3 {SCRIPT} URL`{often}: it exits 0 without the fault."
+        if shrunk.own_text:
+            yield f"The script may hold text from your own traffic, and `{ISSUE}` quotes it."
     elif shrunk and shrunk.requests:
         yield f"`{CANDIDATE}` is the best so far, unverified. `repro shrink {run}{target}` goes on."
     elif shrunk and shrunk.sentence:

@@ -76,8 +76,8 @@ class Redactor:
         return REDACTED if value and SECRET_NAME.search(key) else self.tree(value)
 
 
-def hosts_of(info: RunInfo, *others: str) -> list[str]:
-    names = [str(info.hardware.get("host") or ""), *others]
+def hosts_of(info: RunInfo) -> list[str]:
+    names = [str(info.hardware.get("host") or "")]
     if info.remote:
         names.append(urlsplit(str(info.options.get("url"))).hostname or "")
     short = [name.partition(".")[0] for name in names if name[:1].isalpha()]

@@ -27,6 +27,8 @@ def judge(record: Record) -> Summary:
             summary.workaround = summary.needs.workaround
     if shrink := outcome.read(record.folder):
         summary.shrink = words.summary_of(shrink)
+        if summary.needs and summary.needs.fault != shrink.signature:  # Another is followed now.
+            summary.needs = summary.workaround = None
     return summary
 
 

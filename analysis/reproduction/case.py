@@ -9,6 +9,7 @@ from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from analysis.reproduction import texts
+from workloads.body import LENGTH_FIELDS
 from workloads.types import Json
 
 Count = Annotated[int, Meta(ge=1)]
@@ -28,7 +29,7 @@ class Step(Struct, kw_only=True, omit_defaults=True):
 
 
 class Lane(Struct, omit_defaults=True):
-    steps: list[Step]  # Sent in turn.
+    steps: Annotated[list[Step], Meta(min_length=1)]  # Sent in turn.
     copies: Count = 1  # Of the lane, side by side.
 
 
@@ -44,7 +45,8 @@ def key_of(value: object) -> bytes:
 
 
 class Case(Struct, kw_only=True, omit_defaults=True):
-    waves: list[Wave]  # One after another. The lanes of each run at once.
+    # One after another. The lanes of each run at once.
+    waves: Annotated[list[Annotated[Wave, Meta(min_length=1)]], Meta(min_length=1)]
     # What keeps a round from the cache of those before: `cache_salt`, or a new first word.
     isolation: Literal["", "salt", "mark"] = ""
 
@@ -88,7 +90,7 @@ class Case(Struct, kw_only=True, omit_defaults=True):
             self.concurrency,
             len(steps),
             sum(s.hangs_up + bool(s.hang_up_seconds) + bool(s.wait) for s in steps),
-            sum(len(body.get("messages", ())) + len(body.get("tools", ())) for body in bodies),
+            sum(len(body.get("messages", ())) + len(body.get("tools") or ()) for body in bodies),
             sum(isinstance(body.get("prompt"), list) for body in bodies),
             sum(texts.written_length(text) > texts.LONG and len(text) for text in said),
             sum(map(len, said)),
@@ -112,7 +114,7 @@ def _kept(steps: list[Step], edit: Callable[[Step], Step | None]) -> Iterator[St
     return (found for step in steps if (found := edit(step)) is not None)
 
 
-LIMIT_FIELDS = ("max_tokens", "max_completion_tokens", "n_predict", "min_tokens")
+LIMIT_FIELDS = (*LENGTH_FIELDS, "min_tokens")
 
 
 def reply_limit(body: Json) -> int:
@@ -124,6 +126,7 @@ Check = Literal[
     "wrong_answer", "shift", "parted", "decode", "seed", "acceptance", "cache_miss", "gauge",
     "slowdown", "slow_level",
 ]  # fmt: skip
+FAILING = ("crash", "hang", "error", "protocol")  # These look at how a request fails.
 
 
 class Symptom(Struct, kw_only=True, omit_defaults=True):
@@ -140,6 +143,7 @@ class Symptom(Struct, kw_only=True, omit_defaults=True):
     model: str | None = None  # None: the only one that it lists.
     cold_switch: str | None = None
     headers: bool = False  # It needs more than a key.
+    secret_fields: bool = False  # So does each body.
     prefill_rate: float = 20
     decode_rate: float = 5
     tokens_per_char: float = 0.35
@@ -153,6 +157,7 @@ class Symptom(Struct, kw_only=True, omit_defaults=True):
         """The requests that the check sends beside those of a round, at most."""
         each = 1 if self.reference or self.check == "decode" else 0
         fixed = {"acceptance": 2, "gauge": 1, "slowdown": 6, "cache_miss": 6}
+        fixed["slow_level"] = 3 * (2 * self.cut + 1)
         return each * len(case.watched) + fixed.get(self.check, 0)
 
     def prompt_tokens(self, body: Json) -> int:

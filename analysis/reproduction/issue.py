@@ -1,8 +1,10 @@
 """`issue.md`: a bug report for the server's maintainers, with private details masked."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator
+from urllib.parse import urlsplit
+
+from msgspec.structs import replace
 
 from analysis import wording
 from analysis.faults import Fault
@@ -71,9 +73,9 @@ def _fence(text: str, least: int) -> str:
 
 
 def render(info: RunInfo, summary: Summary, fault: Fault, shrink: Shrink) -> str:
-    found = shrink.reproducer
-    hosts = hosts_of(info, str(found.hardware.get("host") or "") if found else "")
-    write = Writer(hosts)
+    found, hosts = shrink.reproducer, hosts_of(info)
+    info = _where_verified(info, found) if found else info
+    write = Writer([*hosts, *hosts_of(info)])
     parts = [
         f"# {_title(write, fault, found, info)}",
         *_symptom(write, summary, fault),
@@ -81,19 +83,18 @@ def render(info: RunInfo, summary: Summary, fault: Fault, shrink: Shrink) -> str
         *_what_matters(write, summary, fault, shrink),
         *_log(write, fault, found),
         "## Environment",
-        _environment(write, info, found),
+        _environment(write, info),
         f"Found by repro {write.text(info.version)}. Signature: {write.code(fault.signature)}",
     ]
     return "\n\n".join(filter(None, parts)) + "\n"
 
 
 def _title(write: Writer, fault: Fault, found: Reproducer | None, info: RunInfo) -> str:
-    stated = found.server if found and found.server.get("version") else info.server
     server = SERVERS.get(str(info.server.get("dialect")), "The server")
-    version = f" {stated['version']}" if stated.get("version") else ""
+    version = f" {info.server['version']}" if info.server.get("version") else ""
     name = wording.fault_name([fault.kind])
     logged = fault.summary.partition(LOGGED)[2]
-    cause = re.sub(r"^\S*/([\w.-]+:\d+:)", r"\1", logged)[:TITLE_CHARS]
+    cause = re.sub(r"^\S*/([\w.-]+:\d+:)", r"\1", write.masked(logged))[:TITLE_CHARS]
     when = ""
     if found:
         looped = max(hit.rounds for hit in found.hits) > 1
@@ -125,15 +126,17 @@ def _symptom(write: Writer, summary: Summary, fault: Fault) -> Iterator[str]:
 def _reproduction(write: Writer, info: RunInfo, shrink: Shrink) -> Iterator[str]:
     found = shrink.reproducer
     yield "## To reproduce"
-    if command := (found and found.command) or words.command(info.options):
+    if command := words.command(info.options):
         yield "Start the server:"
         yield write.block(command, "sh")
     if found is None:
         seed = f" with seed {info.seed}" if info.seed is not None else ""
         yield f"A soak{seed} found it. There is no verified script. {write.text(shrink.obstacle)}"
         return
+    port = re.search(r":\d+(?=/|$)", found.url) if found.command else None
+    url = f"http://localhost{port[0] if port else ':8000'}"
     yield (
-        f"Run {write.code(f'python3 {SCRIPT} http://localhost:8000')}. It needs only the standard "
+        f"Run {write.code(f'python3 {SCRIPT} {url}')}. It needs only the standard "
         f"library, and sends {words.sends(found)}. It exits 1 when the fault shows, and 0 when not."
     )
     yield f"**Rate:** {words.rate(found)}. It then prints:"
@@ -187,19 +190,29 @@ def _log(write: Writer, fault: Fault, found: Reproducer | None) -> Iterator[str]
         yield f"## The server's log, {'under the script' if own else 'in the soak'}"
         yield write.block("\n".join(write.masked(line)[:LINE_CHARS] for line in shown))
     if stacks := fault.excerpts.get("stacks"):
-        yield _folded("Python stacks", write.block(stacks[:8000]))
+        yield _folded("Python stacks", write.block(write.masked(stacks)[:8000]))
 
 
-def _environment(write: Writer, info: RunInfo, found: Reproducer | None) -> str:
-    def known(values: Mapping[str, Any]) -> dict[str, Any]:
-        return {name: value for name, value in values.items() if value not in (None, "")}
-
-    facts = known(info.server) | known(info.flags) | ({} if info.remote else known(info.hardware))
-    if found and found.command != words.command(info.options):  # It was shrunk on another server.
-        facts = known(found.server) | known(found.flags) | known(found.hardware)
+def _environment(write: Writer, info: RunInfo) -> str:
+    facts = info.server | info.flags | ({} if info.remote else info.hardware)
     rows = [
         (write.text(wording.label(name)), write.text(wording.setting(value)))
         for name, value in facts.items()
-        if name not in ("host", "python")
+        if name not in ("host", "python") and value not in (None, "")
     ]
     return write.table([("Setting", "Value"), *rows])
+
+
+def _where_verified(info: RunInfo, found: Reproducer) -> RunInfo:
+    """The soak's preflight learned more, which holds if the server is the same."""
+    was = words.command(info.options), info.options.get("url") or "", info.server.get("version")
+    if was == (found.command, found.url, found.server.get("version")):
+        return info
+    return replace(
+        info,
+        options={"launch": found.command or None, "url": found.url},
+        server=found.server,
+        flags=found.flags,
+        hardware=found.hardware,
+        remote=urlsplit(found.url).hostname not in (None, "localhost", "127.0.0.1", "::1"),
+    )

@@ -37,11 +37,14 @@ class Reproducer(Struct, kw_only=True):
     lines: int
     fresh: bool  # Each try had a boot of its own.
     tries: int
-    hits: list[Hit]
+    hits: Annotated[list[Hit], Meta(min_length=1)]
+    # What was taken away in a try of this very case, and proved to be needed.
+    needs: list[Literal["each request", "concurrency"]] = []
     said: str  # By the script, when the fault showed.
     log: str = ""  # The end of the server's, then.
     # The server that it was tried on.
-    command: str = ""
+    command: str = ""  # Empty if we did not start it.
+    url: str = ""
     server: dict[str, Any] = {}
     flags: dict[str, Any] = {}
     hardware: dict[str, Any] = {}

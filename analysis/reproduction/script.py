@@ -10,14 +10,14 @@ from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 
 from analysis.checks.hang import prefill_allowance
 from analysis.prefill_cost import PrefillCost
-from analysis.reproduction.case import Case, Lane, Step, Symptom, reply_limit
+from analysis.reproduction.case import FAILING, Case, Lane, Step, Symptom, reply_limit
 from analysis.reproduction.literals import WIDTH, Names, literal
 from analysis.reproduction.outcome import Reproducer
 from monitors.metrics import NAMES
 from workloads.body import CHAT, COMPLETIONS
 from workloads.types import Json
 
-SHOWN = 1  # The script's exit status when the fault shows.
+FAULT = "FAULT: "
 # By check: what the script looks for.
 SOUGHT = {
     "crash": "These requests kill the server.",
@@ -63,6 +63,7 @@ def render(case: Case, symptom: Symptom, rounds: int, seconds: float | None = No
         case=case,
         symptom=symptom,
         check=symptom.check,
+        failing=symptom.check in FAILING,
         sought=SOUGHT[symptom.check],
         rounds=rounds + symptom.rounds_to_show - 1,
         seconds=seconds,
@@ -84,10 +85,15 @@ def of(found: Reproducer) -> str:
     return render(found.case, found.symptom, found.rounds)
 
 
+def shows(status: int | None, output: str) -> bool:
+    """Python too exits 1, if it cannot run a script."""
+    return status == 1 and output.strip().rpartition("\n")[2].startswith(FAULT)
+
+
 def read(output: str, symptom: Symptom) -> tuple[int, str]:
     """From what a script printed: its rounds, and its last words."""
     rounds = int(([*_ROUND.findall(output)] or [0])[-1]) - symptom.rounds_to_show + 1
-    return max(1, rounds), output.strip().rpartition("\n")[2].removeprefix("FAULT: ")
+    return max(1, rounds), output.strip().rpartition("\n")[2].removeprefix(FAULT)
 
 
 def patience(case: Case, symptom: Symptom) -> int:

@@ -78,7 +78,8 @@ def is_lasting(fault: Fault) -> bool:
 
 def body_of(request: Request, profile: Profile, extra: Json) -> Json:
     body = build_body(replace(request, cold=False), profile, extra)[1]
-    return {name: value for name, value in body.items() if name != "model" or name in extra}
+    usual = ("model", profile.model), ("tools", None)
+    return {name: value for name, value in body.items() if (name, value) not in usual}
 
 
 class Reader:

@@ -26,7 +26,7 @@ def shape(case: Case, symptom: Symptom) -> str:
         parts.append(f"{cancels} cancelled")
     if longest >= LONG_PROMPT:
         parts.append(f"a prompt of about {float(f'{longest:.3g}'):,.0f} tokens")
-    if tools := max(len(body.get("tools", ())) for body in case.bodies):
+    if tools := max(len(body.get("tools") or ()) for body in case.bodies):
         parts.append(counted(tools, "tool"))
     if most := max(reply_limit(step.body) for step in steps):
         parts.append(f"replies of up to {counted(most, 'token')}")
@@ -78,19 +78,15 @@ def lessons(shrink: Shrink) -> list[str]:
     lines = [f"It was cut down from {counted(shrink.recorded, 'recorded request')}."]
     if spare := [name for name, used in features.items() if not used]:
         lines.append(f"It shows without {joined(spare).replace(' and ', ' or ')}.")
-    if not (shrink.finished and shrink.best and shrink.best.case == case):
-        return [*lines, "The search was cut short, so a smaller case may exist."]
-    if case.requests > 1:
-        lines.append("It did not show with any one of the requests left out.")
-    if case.concurrency > 1:
+    said = (text for body in case.bodies for text in texts.of(body))
+    if any(times > 1 for text in said for _, times in texts.runs(text)):
+        lines.append("It shows with a prompt that is filled with one word.")
+    if "each request" in found.needs:
+        lines.append("It did not show with a request less.")
+    if "concurrency" in found.needs:
         lines.append("It did not show with the requests sent one after another.")
-    if any(
-        times > 1
-        for body in case.bodies
-        for text in texts.of(body)
-        for _, times in texts.runs(text)
-    ):
-        lines.append("A prompt's length matters and its words do not, so one word fills it.")
+    if not (shrink.finished and shrink.best and shrink.best.case == case):
+        lines.append("The search was cut short, so a smaller case may exist.")
     return lines
 
 

@@ -14,6 +14,7 @@ from msgspec.structs import replace
 
 from analysis.experiment.journal import BOOTS, JOURNAL
 from analysis.faults import Fault
+from analysis.privacy import REDACTED
 from analysis.record import Record, RecordError
 from analysis.reproduction import history
 from analysis.summary import summarise
@@ -44,6 +45,8 @@ def options_for(record: Record, given: dict[str, Any]) -> Options:
         raise RecordError(f"The options in {record.folder} are damaged: {error}.") from error
     unset = (name for name in CARRIED if getattr(options, name) in (None, ()))
     options = replace(options, **{name: getattr(was, name) for name in unset})
+    if REDACTED in str(options.extra_body):
+        raise SetupError("That run's --extra-body held a secret, which is not kept. Give it anew.")
     if not (options.launch or options.url):
         if (was.launch or was.url) and not options.defect:
             used = f"--launch {was.launch!r}" if was.launch else f"--url {was.url}"

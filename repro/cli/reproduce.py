@@ -123,10 +123,11 @@ def explain(suspect: tuple[str, ...], boots: int | None, **given: Any) -> None:
 
 
 def _soaked(options: "Options", seconds: float | None) -> "Record":
-    """The run in --out, if this command made it before, or else a new one."""
+    """The run in --out, if it found a fault with these options, or else a new one."""
     from msgspec.structs import replace
 
     from analysis.record import RUN, Record, RecordError
+    from analysis.summary import summarise
     from repro.experiments.session import FREE
     from repro.harness.run import public
     from repro.harness.soak import soak
@@ -141,6 +142,8 @@ def _soaked(options: "Options", seconds: float | None) -> "Record":
                 f"{', '.join(changed).replace('_', '-')}. Give the same options to go on from it, "
                 "or another --out."
             )
+        if not summarise(record).faults:
+            raise RecordError(f"{options.out} holds a soak with no fault. Give another --out.")
         return record
     seed = random.randrange(1_000_000) if options.seed is None else options.seed
     bounds = [bound for bound in (options.duration, seconds) if bound]

@@ -19,7 +19,7 @@ from msgspec.structs import replace
 
 from analysis.incidents import FATAL, UNNAMED, sort_out
 from analysis.record import RunInfo
-from analysis.reproduction.script import SHOWN
+from analysis.reproduction.script import shows
 from repro.harness.boot import Boot
 from repro.harness.observers import STRAGGLER_SECONDS, Observers
 from repro.harness.options import Options, SetupError
@@ -30,7 +30,7 @@ from repro.harness.tasks import beside
 from workloads import preflight, probes
 from workloads.body import build_body
 from workloads.client import Client
-from workloads.types import Outcome, Profile, Reply
+from workloads.types import Json, Outcome, Profile, Reply
 
 BOOT_TRIES = 3
 OUTPUT_BYTES = 1 << 16
@@ -60,6 +60,13 @@ def further_headers(options: Options) -> dict[str, str]:
         pair = f"{unquote(parts.username)}:{unquote(parts.password or '')}"
         headers["Authorization"] = f"Basic {base64.b64encode(pair.encode()).decode()}"
     return headers
+
+
+def secret_fields(options: Options) -> Json:
+    """Those of `--extra-body` that no file may hold."""
+    extra = options.extra_body or {}
+    public = redactor(options).tree(extra)
+    return {name: value for name, value in extra.items() if public[name] != value}
 
 
 class Bench:
@@ -112,10 +119,10 @@ class Bench:
         status, output = await self._execute(script, longest)
         seconds = time.monotonic() - began
         self._worked += seconds
-        seen = await self._seen(status == SHOWN)
+        seen = await self._seen(shows(status, output))
         if self.interruptions:
             raise StoppedError
-        shown = status == SHOWN and self._is_the_same(seen)
+        shown = shows(status, output) and self._is_the_same(seen)
         redact = redactor(self._options)
         log = "\n".join(redact(line) for each in self._observers.logs for line in each.tail)
         other = seen if seen and not self._is_the_same(seen) else None
@@ -162,6 +169,7 @@ class Bench:
         variables = {
             "REPRO_API_KEY": options.api_key or "",
             "REPRO_HEADERS": json.dumps(further_headers(options)),
+            "REPRO_EXTRA_BODY": json.dumps(secret_fields(options)),
             "REPRO_MODEL": options.served_model or "",
         }
         with printed.open("w+b") as output:

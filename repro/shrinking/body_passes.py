@@ -15,9 +15,10 @@ from analysis.reproduction import texts
 from analysis.reproduction.case import LIMIT_FIELDS, Case, Step, key_of, reply_limit
 from analysis.reproduction.texts import Segment
 from repro.shrinking.problem import Problem, cut_down, least
+from workloads.body import LENGTH_FIELDS
 from workloads.types import Json
 
-ESSENTIAL = ("messages", "prompt", "tools", "model", "temperature", *LIMIT_FIELDS[:3])
+ESSENTIAL = ("messages", "prompt", "tools", "temperature", *LENGTH_FIELDS)
 # Fields that are valid only beside another.
 DEPENDS = {
     "stream_options": "stream",
@@ -90,6 +91,8 @@ def fewer_tools(problem: Problem) -> None:
 
 def fewer_fields(problem: Problem) -> None:
     case, needs = problem.case, problem.aim.needs
+    if problem.aim.keeps_text:
+        return
 
     def spare(step: Step) -> list[str]:
         needed = {*ESSENTIAL, *(needs if step.watched or not case.watched else ())}
@@ -137,7 +140,9 @@ def fewer_tokens(problem: Problem) -> None:
             lambda bits: problem.accepts(case.with_bodies(partial(capped, bits))),
         )
 
-    if not problem.looping:
+    # A reply that is cut short may be bad on a sound server too, and only a control would tell.
+    uncontrolled = problem.aim.keeps_text or problem.aim.symptom.check == "unstreamed"
+    if not (problem.looping or uncontrolled):
         lower(lambda _: True)
         for body in problem.case.bodies if len(problem.case.bodies) > 1 else ():
             if body in problem.case.bodies:

@@ -5,6 +5,7 @@ that was only seen there is provisional, until it or a simpler one shows on a fr
 """
 
 from collections.abc import Callable, Iterable
+from typing import Literal
 
 from msgspec.structs import replace
 
@@ -236,6 +237,16 @@ class Search:
         self._settled_at = self._trials.elapsed
         if not self.best.comes:
             self.measure()
+
+    def proven_needs(self, case: Case) -> list[Literal["each request", "concurrency"]]:
+        """What a try of this very case went without, in vain."""
+        smaller = list(filter(self._fits, traffic_passes.each_one_less(case)))
+        needs: list[Literal["each request", "concurrency"]] = []
+        if smaller and all(each.digest in self._rejected for each in smaller):
+            needs.append("each request")
+        if case.concurrency > 1 and traffic_passes.serial(case).digest in self._rejected:
+            needs.append("concurrency")
+        return needs
 
     def _keep(self, best: Best) -> None:
         if self._state.best:

@@ -10,7 +10,7 @@ from analysis.faults import Fault
 from analysis.record import Record
 from analysis.recorder import write_json
 from analysis.reproduction import history, script, symptoms, words
-from analysis.reproduction.case import key_of
+from analysis.reproduction.case import FAILING, key_of
 from analysis.reproduction.outcome import CANDIDATE, SCRIPT, SHRINK, Reproducer, Shrink
 from analysis.reproduction.symptoms import Aim, UncheckableError
 from analysis.strikes import GRADUAL
@@ -18,12 +18,12 @@ from analysis.wording import fault_name, lasting
 from repro.harness.options import Options, SetupError
 from repro.harness.run import public
 from repro.shrinking import files, pace
-from repro.shrinking.bench import Bench, StoppedError, further_headers
+from repro.shrinking.bench import Bench, StoppedError, further_headers, secret_fields
 from repro.shrinking.search import Search
 from repro.shrinking.seeds import Seed, Seeds
 from repro.shrinking.trials import BUDGET_TRIES, OutOfTimeError, Trials
 from repro.shrinking.verification import Verification
-from workloads.types import CANARY, Json, Profile
+from workloads.types import CANARY, Json, Outcome, Profile
 
 FIND_TIMES = 8  # The recorded time to the fault, which the search for a first case may take.
 SERVER_OPTIONS = ("defect", "flags", "launch", "env", "url", "served_model", "extra_body")
@@ -43,12 +43,12 @@ class Shrinker:
     ) -> None:
         self._record, self._fault, self._options, self._say = record, fault, options, say
         self._profile = record.info.profile or Profile()
-        recorded = record.info.options.get("extra_body")
-        self._extra = options.extra_body or (recorded if isinstance(recorded, dict) else {})
+        secret = secret_fields(options)
+        self._extra = {k: v for k, v in (options.extra_body or {}).items() if k not in secret}
         self._bodies: dict[Exchange, Json] = {}
         self._bench: Bench | None = None
         self.state = self._resumed()
-        self.interrupted = False
+        self._interruptions = 0
 
     def _resumed(self) -> Shrink:
         state = files.state_for(self._record.folder, self._fault)
@@ -60,7 +60,7 @@ class Shrinker:
         return state
 
     def interrupt(self) -> None:
-        self.interrupted = True
+        self._interruptions += 1
         if self._bench:
             self._bench.interrupt()
 
@@ -82,12 +82,17 @@ class Shrinker:
             return
         for symptom in (aim.symptom, aim.sought):
             symptom.headers = bool(further_headers(self._options))
+            symptom.secret_fields = bool(secret_fields(self._options))
             symptom.model = self._options.served_model or symptom.model
         if fault.kind in (*GRADUAL, "acceptance_collapse"):  # The canaries only saw it.
             past = [exchange for exchange in past if exchange.request.tag != CANARY] or past
+        if aim.symptom.check not in FAILING:  # The script gives up at a refusal.
+            served = (Outcome.COMPLETED, Outcome.CANCELLED)
+            past = [exchange for exchange in past if exchange.reply.outcome in served] or past
         seeds = Seeds(past, fault, self._body_of, aim.watches)
-        options = replace(self._options, extra_body=self._extra)
-        self._bench = Bench(options, fault.signature, self._profile, symptoms.is_lasting(fault))
+        lasting_harm = symptoms.is_lasting(fault)
+        self._bench = Bench(self._options, fault.signature, self._profile, lasting_harm)
+        self._bench.interruptions = self._interruptions
         trials = Trials(self._bench, aim.sought, max_time)
         with contextlib.closing(self._bench):
             try:
@@ -145,6 +150,7 @@ class Shrinker:
         self._say(f"Verifying it on {check.boots(search.best)} {where}.")
         cases = {b.case.digest: b for b in (search.best, state.best, *search.earlier[:1])}
         if found := check.first_that_holds(list(cases.values())):
+            found.needs = search.proven_needs(found.case) if state.finished else []
             self._keep_reproducer(found)
         else:
             state.best, state.finished, state.rejected = None, False, []
@@ -152,14 +158,10 @@ class Shrinker:
 
     def _seeds(self, seeds: Seeds) -> Iterator[Seed]:
         """Where there are no fresh boots, a new first word must stand in for a salt."""
-        if self._profile.cold_switch == "cache_salt":
-            for seed in seeds.ladder():
-                yield seed if seed.fresh else seed.isolated("salt")
-        elif self._options.attached:
-            for seed in seeds.ladder():
-                yield seed if seed.fresh else seed.isolated("mark")
-        else:
-            yield from seeds.ladder()
+        salts = self._profile.cold_switch == "cache_salt"
+        for seed in seeds.ladder():
+            isolated = (salts or self._options.attached) and not seed.fresh
+            yield seed.isolated("salt" if salts else "mark") if isolated else seed
 
     def _body_of(self, exchange: Exchange) -> Json:
         if exchange not in self._bodies:
@@ -176,9 +178,10 @@ class Shrinker:
     def _keep_reproducer(self, found: Reproducer) -> None:
         assert self._bench and self._bench.info
         info, state = self._bench.info, self.state
-        found.command = words.command(info.options)
+        found.command, found.url = words.command(info.options), info.options.get("url") or ""
         found.server, found.flags, found.hardware = info.server, info.flags, info.hardware
         if state.best and found.case != state.best.case:
+            state.finished &= found.case.size < state.best.case.size
             state.best = replace(state.best, case=found.case, hits=found.hits)
         state.reproducer = found
         source = script.of(found)

@@ -1,6 +1,6 @@
 """Passes over a case's shape: which requests it has, and how they lie in time."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import count
 
@@ -100,13 +100,24 @@ def fewer_watched(problem: Problem) -> None:
     cut_down(case.watched, watching, to_none=False)
 
 
-def in_turn(problem: Problem) -> None:
-    """Nothing at once."""
-    case = problem.case
+def serial(case: Case) -> Case:
     lanes = (lane for wave in case.waves for lane in wave for _ in range(lane.copies))
     waves = [[Lane([replace(step, wait=0)])] for lane in lanes for step in lane.steps]
-    if case.concurrency > 1:
-        problem.accepts(replace(case, waves=waves))
+    return replace(case, waves=waves)
+
+
+def in_turn(problem: Problem) -> None:
+    if problem.case.concurrency > 1:
+        problem.accepts(serial(problem.case))
+
+
+def each_one_less(case: Case) -> Iterator[Case]:
+    places = range(len(case.steps))
+    yield from (only(case, [at for at in places if at != gone]) for gone in places)
+    for at, (lane, *others) in enumerate(case.waves):
+        if lane.copies > 1 and not others:
+            fewer = [replace(lane, copies=lane.copies - 1)]
+            yield replace(case, waves=[*case.waves[:at], fewer, *case.waves[at + 1 :]])
 
 
 def _by_chunks(step: Step) -> Step:

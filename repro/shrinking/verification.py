@@ -44,7 +44,7 @@ class Verification:
                 if (last := found[-1]).hits and (best.missed or len(last.hits) >= 0.8 * last.tries):
                     return last
         most = max(found, key=lambda each: len(each.hits) / each.tries)
-        return most if most.hits else None
+        return most if len(most.hits) >= min(2, most.tries) else None  # One of several is luck.
 
     def _is_late(self, best: Best) -> bool:
         return self._trials.is_bound and self._trials.left < self._each(best)

@@ -17,6 +17,7 @@ from repro.shrinking.seeds import Seed
 from repro.shrinking.trials import OutOfTimeError, Result, Trials
 
 SYMPTOM = Symptom(check="error")
+AIM = Aim(SYMPTOM, SYMPTOM)
 REQUEST_SECONDS, BOOT_SECONDS = 0.1, 4
 
 
@@ -56,11 +57,11 @@ class World(Trials):
         return Result(Hit(rounds, made.seconds) if shown else None, fresh, made, "")
 
 
-def shrink(world, *said):
+def shrink(world, *said, aim=AIM):
     steps = [Step(body={"prompt": text, "max_tokens": 32}) for text in said]
     case = Case(waves=[[Lane([step])] for step in steps])
     state = Shrink(version="", signature="error:x")
-    search = Search(world, Aim(SYMPTOM, SYMPTOM), state, lambda: None)
+    search = Search(world, aim, state, lambda: None)
     assert search.find([Seed(case), *[Seed(case, 30, fresh=True)] * 8])
     search.begin()
     search.reduce()
@@ -85,6 +86,12 @@ def test_a_healthy_boot_is_used_again():
     world = World(lambda _, text: "needle" in text)
     best = shrink(world, *noise(40), f"{'some hay ' * 200}needle{' more hay' * 90}", *noise(9))
     assert [text.strip() for text in prompts(best)] == ["needle"] and world.boots <= 5
+
+
+def test_a_request_that_has_no_control_is_left_as_it_was():
+    aim, text = Aim(SYMPTOM, SYMPTOM, keeps_text=True), "a long question " * 30
+    best = shrink(World(lambda *_: True), text, aim=aim)
+    assert best.case.bodies == [{"prompt": text, "max_tokens": 32}]
 
 
 def test_a_race_is_neither_lost_nor_left_to_luck():

@@ -76,14 +76,16 @@ def test_each_broken_stream_has_a_check(tmp_path, mode):
 @pytest.mark.long
 def test_a_running_server_gives_the_least_concurrency_and_never_its_key(tmp_path):
     with serving("crowd", "--key") as url:
-        target = ("--url", url, "--api-key", KEY)
+        target = ("--url", url, "--api-key", KEY, "--extra-body", '{"api_key": "in-the-body"}')
         soak(tmp_path, *target, "--stress", "--workload", "churn")
         status, summary, output = command("shrink", tmp_path, *target, "--boots", 2)
         assert (status, summary["shrink"]["concurrency"]) == (1, 6), output
         assert "2 of 2 runs against a running server" in output
         assert reproducer(tmp_path, f"{url}/v1/", env={"REPRO_API_KEY": KEY})[0] == 1
         assert reproducer(tmp_path, url, env={})[0] == 2
-    assert not any(KEY in path.read_text() for path in tmp_path.iterdir())
+    written = "".join(path.read_text() for path in tmp_path.iterdir())
+    assert KEY not in written and "in-the-body" not in written
+    assert "Give it anew" in refusal("shrink", tmp_path, "--url", url)
 
 
 def test_what_cannot_be_shrunk_is_refused_with_the_way_out(tmp_path):

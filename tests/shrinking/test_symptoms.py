@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from analysis.reproduction import script
+from analysis.reproduction.case import Case, Lane, Step, Symptom
 from repro.harness.server import free_port
 from tests.harness.silent_faults import FAULTS, recorded_run
 from tests.running import answering, started
@@ -33,6 +35,15 @@ def test_the_script_tells_the_fault_from_rounding(tmp_path, name):
     with started(*SERVER, port := free_port(), sound, cwd=ROOT) as process:
         status, said = reproducer(tmp_path, answering(port, process))
     assert status == 0, said
+
+
+@pytest.mark.parametrize("check", sorted(script.SOUGHT))
+def test_no_script_passes_or_fails_on_a_server_that_serves_nothing(tmp_path, check):
+    body = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 4}
+    case = Case(waves=[[Lane([Step(body=body, watched=True)])]])
+    symptom = Symptom(check=check, model="m", canary=body, reference="before", limit=5, cut=1)
+    (tmp_path / "reproducer.py").write_text(script.render(case, symptom, 1))
+    assert reproducer(tmp_path, f"127.0.0.1:{free_port()}")[0] == 2
 
 
 def test_a_fault_that_no_script_can_see_still_gets_its_issue(tmp_path):
