@@ -68,10 +68,16 @@ def what_next(summary: Summary, info: RunInfo, run: str = "RUN") -> Iterator[str
     if summary.needs:
         safe = [need.how for need in summary.needs.having("needed") if not need.spoiled]
         yield from [f"Until it is fixed, run the server {' or '.join(safe)}."] * bool(safe)
+        if summary.needs.faulted and summary.needs.having("undecided"):
+            yield "To settle the undecided flags, give the command again with this `--out`."
+    elif info.command == "explain":
+        yield "No flag was tried. `--suspect` names some, for a server that `--launch` starts."
     if shrunk and shrunk.verified:
         yield f"Read `{ISSUE}`, and send it to the server's maintainers."
         often = "" if shrunk.faulted == shrunk.boots else " on several fresh boots"
         yield f"To check a fix, run `python3 {SCRIPT} URL`{often}: it exits 0 without the fault."
+        if not shrunk.finished:
+            yield f"The search was cut short. `repro shrink {run}{target}` goes on with it."
         if shrunk.own_text:
             yield f"The script may hold text from your own traffic, and `{ISSUE}` quotes it."
     elif shrunk and shrunk.requests:
@@ -91,7 +97,7 @@ def _without_a_fault(summary: Summary, info: RunInfo) -> Iterator[str]:
     elif not summary.ready:
         yield "See why the server did not start, in `server.log`."
     elif summary.verdict == "inconclusive":
-        yield "Mend what the first line names, or give a larger `--duration`, and run it again."
+        yield "Mend what the first line names, or give it more time, and run it again."
     elif info.command == "replay" or info.options.get("replay"):
         yield "One replay may miss a race. `--boots 5` gives a rate, and `--rounds 3` a longer try."
     elif info.command != "watch":

@@ -36,6 +36,8 @@ class Aftermath(Struct):
         }[self.scope]
         if not self.tries:
             return reach
+        if not self.repeats:
+            return f"Sent again alone, it showed in 0 of {self.tries} tries. {reach}".rstrip()
         count = f"{self.repeats} of {self.tries} tries, sent again alone"
         often = "repeats every time" if self.repeats == self.tries else "is intermittent"
         return f"It {often} ({count}). {reach}".rstrip()

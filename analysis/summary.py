@@ -47,6 +47,7 @@ class Shrunk(Struct, kw_only=True):
     signature: str
     sentence: str
     verified: bool
+    finished: bool = False  # The search came to its end.
     requests: int = 0  # Of a round. 0 if no case was found.
     controls: int = 0  # Further requests, that the script's check sends.
     concurrency: int = 0

@@ -198,7 +198,7 @@ class BadReply(Check):
 
     def otherwise(self) -> tuple[Verdict, str]:
         if not self._good:
-            return Verdict.UNKNOWN, self.untested
+            return Verdict.UNKNOWN, self.untested if self._judged else "no reply was there to judge"
         doubtful = self._ledger.open_cases + self.docket.pending(Urgency.SUSPECT)
         if doubtful and not self._ledger.excused:
             return Verdict.UNKNOWN, f"{doubtful} bad replies are too few to blame the server for"

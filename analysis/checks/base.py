@@ -12,6 +12,7 @@ from analysis.exchanges import Exchange
 from analysis.inquiry import Docket, Urgency
 from analysis.record import Item, RunInfo
 from analysis.sides import Sides
+from monitors.lines import ESCAPES
 from workloads.types import Profile
 
 _VARYING = re.compile(r"0x[0-9a-fA-F_]+|\b(?=[a-f-]*\d)[0-9a-f-]{8,}\b|\d+(?:\.\d+)?")
@@ -58,7 +59,7 @@ class Finding:
 
 def generalise(text: str) -> str:
     """Without the addresses, ids, ranks and sizes that differ between two cases of one fault."""
-    return " ".join(_VARYING.sub("N", text).split())[:160]
+    return " ".join(_VARYING.sub("N", ESCAPES.sub("", text)).split())[:160]
 
 
 def quoted(text: str, start: int = 0) -> str:

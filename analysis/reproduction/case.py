@@ -19,6 +19,7 @@ class Step(Struct, kw_only=True, omit_defaults=True):
     body: Json  # Without the model, and without the field that bypasses the cache.
     cold: bool = False
     watched: bool = False  # Its reply is checked, where the symptom lies in a reply.
+    refusable: bool = False  # A sound server may refuse it, as one past its context.
     wait: float = 0  # Seconds, before it is sent.
     hang_up_chunks: int | None = None
     hang_up_seconds: float | None = None
@@ -94,6 +95,7 @@ class Case(Struct, kw_only=True, omit_defaults=True):
             sum(isinstance(body.get("prompt"), list) for body in bodies),
             sum(texts.written_length(text) > texts.LONG and len(text) for text in said),
             sum(map(len, said)),
+            sum(body.get("temperature") != 0 for body in bodies),
             sum(map(len, bodies)) + sum(step.cold + step.watched for step in steps),
             sum(reply_limit(step.body) for step in steps),
         )

@@ -78,7 +78,7 @@ def render(info: RunInfo, summary: Summary, fault: Fault, shrink: Shrink) -> str
     write = Writer([*hosts, *hosts_of(info)])
     parts = [
         f"# {_title(write, fault, found, info)}",
-        *_symptom(write, summary, fault),
+        *_symptom(write, summary, fault, found),
         *_reproduction(write, info, shrink),
         *_what_matters(write, summary, fault, shrink),
         *_log(write, fault, found),
@@ -90,7 +90,7 @@ def render(info: RunInfo, summary: Summary, fault: Fault, shrink: Shrink) -> str
 
 
 def _title(write: Writer, fault: Fault, found: Reproducer | None, info: RunInfo) -> str:
-    server = SERVERS.get(str(info.server.get("dialect")), "The server")
+    server = SERVERS.get(str(info.server.get("dialect")), "")
     version = f" {info.server['version']}" if info.server.get("version") else ""
     name = wording.fault_name([fault.kind])
     logged = fault.summary.partition(LOGGED)[2]
@@ -101,17 +101,21 @@ def _title(write: Writer, fault: Fault, found: Reproducer | None, info: RunInfo)
         at_once = " at once" * (found.case.concurrency == found.case.requests > 1)
         when = f" {'in a loop of' if looped else 'after'} "
         when += wording.counted(found.case.requests, "request") + at_once
-    return write.text(f"{server}{version}: {name}{when}") + (cause and f": {write.code(cause)}")
+    title = f"{server}{version}: {name}{when}" if server else f"{name[0].upper()}{name[1:]}{when}"
+    return write.text(title) + (cause and f": {write.code(cause)}")
 
 
-def _symptom(write: Writer, summary: Summary, fault: Fault) -> Iterator[str]:
+def _symptom(
+    write: Writer, summary: Summary, fault: Fault, found: Reproducer | None
+) -> Iterator[str]:
     yield "## Symptom"
     lead, logged, line = fault.summary.partition(LOGGED)
     said = (
         f"It logged:\n\n{write.block(line)}" if logged and not lead else write.text(fault.summary)
     )
-    yield f"{write.sentence(wording.happened(fault.kind))}. {said}"
-    yield write.text(fault.aftermath.words)
+    yield f"{write.sentence(wording.happened(fault.kind))} under mixed test traffic. {said}"
+    if found is None:  # A script's own tries say more.
+        yield write.text(fault.aftermath.words)
     for entry in fault.evidence:
         if entry.source in ("kernel", "nvml") and entry.meaning:
             yield f"{write.code(entry.text)}\n{write.text(entry.meaning)}"
@@ -158,7 +162,7 @@ def _what_matters(write: Writer, summary: Summary, fault: Fault, shrink: Shrink)
             (
                 write.sentence(need.how),
                 f"{need.faulted} of {need.boots}"
-                + f", in {need.tokens:,} tokens" * (not need.faulted),
+                + f", in {need.tokens:,} tokens" * (need.boots > 0 == need.faulted),
                 write.sentence(
                     f"{need.feature}: {need.verdict}" + f"; {need.note}" * bool(need.note)
                 ),

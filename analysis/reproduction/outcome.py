@@ -9,6 +9,7 @@ from analysis.record import FORMAT, RecordError, read_versioned
 from analysis.reproduction.case import Case, Count, Symptom
 
 SHRINK, SCRIPT, CANDIDATE, ISSUE = "shrink.json", "reproducer.py", "candidate.py", "issue.md"
+Needed = Literal["each request", "concurrency", "sampling"]
 
 
 class Hit(Struct):
@@ -39,7 +40,7 @@ class Reproducer(Struct, kw_only=True):
     tries: int
     hits: Annotated[list[Hit], Meta(min_length=1)]
     # What was taken away in a try of this very case, and proved to be needed.
-    needs: list[Literal["each request", "concurrency"]] = []
+    needs: list[Needed] = []
     said: str  # By the script, when the fault showed.
     log: str = ""  # The end of the server's, then.
     # The server that it was tried on.

@@ -64,6 +64,7 @@ def render(case: Case, symptom: Symptom, rounds: int, seconds: float | None = No
         symptom=symptom,
         check=symptom.check,
         failing=symptom.check in FAILING,
+        refusable=any(step.refusable for step in steps),
         sought=SOUGHT[symptom.check],
         rounds=rounds + symptom.rounds_to_show - 1,
         seconds=seconds,

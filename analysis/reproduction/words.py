@@ -11,7 +11,12 @@ from analysis.reproduction.outcome import SCRIPT, Best, Reproducer, Shrink
 from analysis.summary import Shrunk
 from analysis.wording import between, counted, joined
 
-LONG_PROMPT = 1000
+LONG_PROMPT = 200  # Tokens.
+WITHOUT = {
+    "each request": "with a request less",
+    "concurrency": "with the requests sent one after another",
+    "sampling": "at temperature 0",
+}
 
 
 def shape(case: Case, symptom: Symptom) -> str:
@@ -79,12 +84,13 @@ def lessons(shrink: Shrink) -> list[str]:
     if spare := [name for name, used in features.items() if not used]:
         lines.append(f"It shows without {joined(spare).replace(' and ', ' or ')}.")
     said = (text for body in case.bodies for text in texts.of(body))
-    if any(times > 1 for text in said for _, times in texts.runs(text)):
-        lines.append("It shows with a prompt that is filled with one word.")
-    if "each request" in found.needs:
-        lines.append("It did not show with a request less.")
-    if "concurrency" in found.needs:
-        lines.append("It did not show with the requests sent one after another.")
+    if longest := max((times for text in said for _, times in texts.runs(text)), default=1) - 1:
+        lines.append(f"For a prompt's length, one word will do, said {longest + 1:,} times.")
+    if tried := [WITHOUT[need] for need in found.needs]:
+        lines.append(f"In the search, it did not show {', nor '.join(tried)}.")
+    rounds = [hit.rounds for hit in found.hits]
+    if len(rounds) > 2 and 4 < min(rounds) >= 0.9 * max(rounds):
+        lines.append("It comes after about as many rounds on each boot, as if by a count.")
     if not (shrink.finished and shrink.best and shrink.best.case == case):
         lines.append("The search was cut short, so a smaller case may exist.")
     return lines
@@ -92,9 +98,13 @@ def lessons(shrink: Shrink) -> list[str]:
 
 def summary_of(shrink: Shrink) -> Shrunk:
     found, best = shrink.reproducer, shrink.best
+    earlier = "From an earlier shrink: " * bool(shrink.obstacle)
     shrunk = Shrunk(
         signature=shrink.signature,
-        sentence=" ".join(filter(None, [shrink.obstacle, sentence(found) if found else ""])),
+        sentence=" ".join(
+            filter(None, [shrink.obstacle, earlier + sentence(found) if found else ""])
+        ),
+        finished=shrink.finished,
         verified=found is not None,
         requests=best.case.requests if best else 0,
         seconds=shrink.seconds,

@@ -25,7 +25,7 @@ EXTENDED = 3  # Times the boots, for what is undecided.
 UNREADY_BOOTS = 2
 # Flags of a launch command that turn on a feature which the server can do without.
 OPTIONAL = re.compile(
-    r"--(?:enable|use)[-_](?!prefix.caching|metrics|prompt.tokens|log|cache.report)[\w-]+"
+    r"--(?:enable|use)[-_](?!metrics|prompt.tokens|log|cache.report)[\w-]+"
     r"|-kvu|--kv-unified|--swa-full|--context-shift|--cache-reuse|--kv-cache-dtype|-ct[kv]"
     r"|--cache-type-[kv]|--mamba-(?:ssm-)?cache-[\w-]+|--attention-backend"
 )
@@ -56,7 +56,7 @@ def _own_flags(base: Options, server: str) -> Iterator[Setup]:
     flags = [*filter(OPTIONAL.fullmatch, words), *(f for f in after if not ESSENTIAL.fullmatch(f))]
     for flag in dict.fromkeys(flags):
         meaning = switches.meaning(flag)
-        switched = meaning is not None and meaning[1] is not None
+        switched = server in switches.SWITCHES and meaning is not None and meaning[1] is not None
         if not (switched or any(re.fullmatch(pattern, flag) for pattern in known)):
             options = arms.without(base, re.escape(flag), valued=True)
             name = "without-" + re.sub(r"\W+", "-", flag.lstrip("-"))[:30]

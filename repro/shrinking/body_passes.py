@@ -31,7 +31,7 @@ TOKENS_TO_OVERLAP = 16  # A shorter reply may end before another begins, or befo
 SHORT = 24  # Characters. Cutting so little is not worth a try.
 PARTS = 8  # Into which a text that is short enough to read is cut, at most.
 FILLER_WITHIN = 0.005
-HISTORY = 8000  # Characters.
+HISTORY_TOKENS = 500
 
 
 def _valid(body: Json) -> Json:
@@ -154,17 +154,28 @@ def without_private_details(case: Case) -> Case:
 
 
 def only_length(problem: Problem) -> None:
-    """A long history as one message of filler, in one try where cutting it would take dozens."""
-    symptom, words = problem.aim.symptom, cycle(texts.FILLERS)
-    filled: dict[bytes, Json] = {}
-    for body in problem.case.bodies:
-        said = texts.of(body)
-        if len(body.get("messages", ())) > 1 and sum(map(texts.written_length, said)) > HISTORY:
-            filler = next(words) * round(1.03 * symptom.prompt_tokens(body))
-            plain = {"messages": [{"role": "user", "content": filler}], "tools": []}
-            filled[key_of(body)] = _valid(body | plain)
+    """History and tools as one message of filler, in one try where cutting would take dozens."""
+    case, symptom = problem.case, problem.aim.symptom
+    words = dict(zip(map(key_of, case.bodies), cycle(texts.FILLERS), strict=False))
+
+    def filled(room: float, body: Json) -> Json:
+        parts = len(body.get("messages", ())) + len(body.get("tools", ()))
+        if parts < 2 or (tokens := symptom.prompt_tokens(body)) < HISTORY_TOKENS:
+            return body
+        message = {"role": "user", "content": words[key_of(body)] * round(room * tokens)}
+        return _valid(body | {"messages": [message], "tools": []})
+
     if not problem.aim.keeps_text:
-        problem.accepts(problem.case.with_bodies(lambda body: filled.get(key_of(body), body)))
+        any(problem.accepts(case.with_bodies(partial(filled, room))) for room in (1.03, 1.4))
+
+
+def greedy(case: Case) -> Case:
+    return case.with_bodies(lambda body: body | {"temperature": 0})
+
+
+def no_sampling(problem: Problem) -> None:
+    if not (problem.aim.keeps_text or problem.aim.symptom.check == "seed"):
+        problem.accepts(greedy(problem.case))
 
 
 def text_for_ids(problem: Problem) -> None:

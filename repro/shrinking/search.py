@@ -5,13 +5,12 @@ that was only seen there is provisional, until it or a simpler one shows on a fr
 """
 
 from collections.abc import Callable, Iterable
-from typing import Literal
 
 from msgspec.structs import replace
 
 from analysis.noise import Way
 from analysis.reproduction.case import Case
-from analysis.reproduction.outcome import Best, Shrink
+from analysis.reproduction.outcome import Best, Needed, Shrink
 from analysis.reproduction.symptoms import Aim
 from repro.shrinking import body_passes, pace, traffic_passes
 from repro.shrinking.problem import Problem, least
@@ -32,6 +31,7 @@ PASSES: tuple[Callable[[Problem], None], ...] = (
     body_passes.fewer_tools,
     body_passes.fewer_turns,
     body_passes.less_text,
+    body_passes.no_sampling,
     body_passes.fewer_fields,
     body_passes.fewer_tokens,
 )
@@ -238,14 +238,16 @@ class Search:
         if not self.best.comes:
             self.measure()
 
-    def proven_needs(self, case: Case) -> list[Literal["each request", "concurrency"]]:
+    def proven_needs(self, case: Case) -> list[Needed]:
         """What a try of this very case went without, in vain."""
         smaller = list(filter(self._fits, traffic_passes.each_one_less(case)))
-        needs: list[Literal["each request", "concurrency"]] = []
+        needs: list[Needed] = []
         if smaller and all(each.digest in self._rejected for each in smaller):
             needs.append("each request")
         if case.concurrency > 1 and traffic_passes.serial(case).digest in self._rejected:
             needs.append("concurrency")
+        if (plain := body_passes.greedy(case)) != case and plain.digest in self._rejected:
+            needs.append("sampling")
         return needs
 
     def _keep(self, best: Best) -> None:

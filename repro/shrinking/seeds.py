@@ -11,8 +11,9 @@ from analysis.exchanges import Exchange
 from analysis.faults import Fault
 from analysis.reproduction import texts
 from analysis.reproduction.case import Case, Lane, Step, Wave
-from workloads.types import Json
+from workloads.types import OVERLONG, PROBE, Json, Outcome
 
+REFUSALS = (Outcome.REFUSED, Outcome.TOO_LONG)
 RECENT, KIN, KIN_AMONG = 8, 3, 400
 LEAST_SHARED = 40  # Characters.
 LEAST_WAIT, LONG_WAIT = 0.02, 1.0
@@ -104,6 +105,7 @@ class Seeds:
                 body=self._body_of(exchange),
                 cold=request.cold,
                 watched=self._watches(exchange),
+                refusable=request.tag in (PROBE, OVERLONG) or exchange.reply.outcome in REFUSALS,
                 wait=round(wait, 2) if wait >= LEAST_WAIT else 0,
                 hang_up_chunks=request.hang_up_chunks,
                 hang_up_seconds=request.hang_up_ms and request.hang_up_ms / 1000,

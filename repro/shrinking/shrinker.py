@@ -19,7 +19,7 @@ from repro.harness.options import Options, SetupError
 from repro.harness.run import public
 from repro.shrinking import files, pace
 from repro.shrinking.bench import Bench, StoppedError, further_headers, secret_fields
-from repro.shrinking.search import Search
+from repro.shrinking.search import FEW_REQUESTS, Search
 from repro.shrinking.seeds import Seed, Seeds
 from repro.shrinking.trials import BUDGET_TRIES, OutOfTimeError, Trials
 from repro.shrinking.verification import Verification
@@ -54,6 +54,7 @@ class Shrinker:
         state = files.state_for(self._record.folder, self._fault)
         given = public(self._options)
         server = files.digest(key_of([given[name] for name in SERVER_OPTIONS]))
+        self._before = replace(state)
         if state.server != server:
             state.server, state.best, state.rejected, state.finished = server, None, [], False
         state.obstacle = ""
@@ -103,6 +104,9 @@ class Shrinker:
                 state.seconds = round(state.seconds + trials.elapsed, 1)
                 state.tries += trials.count
                 state.boots += self._bench.boots
+                if state.best is None:  # What was found on another server stays.
+                    for name in ("server", "best", "rejected", "finished"):
+                        setattr(state, name, getattr(self._before, name))
                 self._keep_candidate(aim)
                 self._save()
         for signature, times in trials.others.most_common(3):
@@ -114,7 +118,9 @@ class Shrinker:
         def save() -> None:
             self._save()
             if state.best:
-                trials.reserve = check.seconds(state.best)
+                # A long list will be cut, and is then quicker to verify.
+                most = trials.budget / (5 if len(state.best.case.steps) > FEW_REQUESTS else 2)
+                trials.reserve = min(most, check.seconds(state.best))
                 if told[0] != (now := words.shape(state.best.case, aim.symptom)):
                     told[0] = now
                     self._say(f"Best so far: {now}.")
@@ -134,9 +140,8 @@ class Shrinker:
                 BUDGET_TRIES * (trials.server.boot_seconds + pace.usual_seconds(search.best))
             )
             if not state.finished:
-                self._say(
-                    f"{words.pace(search.best)} Shrinking for {lasting(trials.left)} at most."
-                )
+                left = lasting(max(0, trials.left_to_search))
+                self._say(f"{words.pace(search.best)} Shrinking for {left} at most.")
                 search.reduce()
                 state.finished = True
                 save()
@@ -147,18 +152,20 @@ class Shrinker:
             self._say("The time for shrinking is up. The same command goes on from here.")
         assert state.best
         where = "fresh boots" if trials.server.restarts else "runs"
-        self._say(f"Verifying it on {check.boots(search.best)} {where}.")
+        self._say(f"Verifying it on up to {check.boots(search.best)} {where}.")
         cases = {b.case.digest: b for b in (search.best, state.best, *search.earlier[:1])}
         if found := check.first_that_holds(list(cases.values())):
             found.needs = search.proven_needs(found.case) if state.finished else []
             self._keep_reproducer(found)
         else:
-            state.best, state.finished, state.rejected = None, False, []
+            state.best.comes, state.finished, state.rejected = "", False, []
             state.obstacle = "The fault showed in the search, but not when its script was verified."
 
     def _seeds(self, seeds: Seeds) -> Iterator[Seed]:
         """Where there are no fresh boots, a new first word must stand in for a salt."""
-        salts = self._profile.cold_switch == "cache_salt"
+        profile = self._profile  # A fault in the preflight leaves the switch untried.
+        untried = not profile.hits_from and profile.dialect in ("vllm", "sglang")
+        salts = profile.cold_switch == "cache_salt" or untried
         for seed in seeds.ladder():
             isolated = (salts or self._options.attached) and not seed.fresh
             yield seed.isolated("salt" if salts else "mark") if isolated else seed

@@ -59,6 +59,10 @@ class Trials:
         return self.budget - self.elapsed
 
     @property
+    def left_to_search(self) -> float:
+        return self.left - self.reserve
+
+    @property
     def is_bound(self) -> bool:
         """By the user. Our own budget ends the search, but never cuts the verification short."""
         return self._max_time is not None
@@ -69,7 +73,7 @@ class Trials:
 
     def once(self, case: Case, seconds: float = 0, fresh: bool = False) -> Result:
         """With `seconds`, it is sent again and again for that long."""
-        left = self.left - min(self.reserve, self.budget / 2)
+        left = self.left_to_search
         if left <= seconds / 2 + self.server.boot_seconds and self.count:
             raise OutOfTimeError
         rounds = MOST_ROUNDS if seconds else 1

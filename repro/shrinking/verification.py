@@ -25,8 +25,9 @@ class Verification:
         return self._trials.server.boot_seconds + pace.usual_seconds(best) + waited
 
     def boots(self, best: Best) -> int:
-        steady = best.comes == "at once" and not best.missed
-        return self._asked or (FEWER_BOOTS if steady and self._each(best) > DEAR_SECONDS else BOOTS)
+        if self._asked or best.missed:
+            return self._asked or 2 * BOOTS
+        return FEWER_BOOTS if best.comes == "at once" and self._each(best) > DEAR_SECONDS else BOOTS
 
     def seconds(self, best: Best) -> float:
         return 1.2 * self.boots(best) * self._each(best)
@@ -54,7 +55,8 @@ class Verification:
         source = script.render(case, symptom, rounds)
         longest = trials.longest(case, symptom) + 4 * rounds * pace.round_seconds(best)
         results: list[Result] = []
-        while len(results) < self.boots(best) and not (results and self._is_late(best)):
+        boots = self.boots(best)
+        while len(results) < boots and not (results and self._is_late(best)):
             results.append(trials.run(source, symptom, True, longest))
             misses = sum(not result.hit for result in results)
             if misses > (0 if until_a_miss else 1) and not best.missed:

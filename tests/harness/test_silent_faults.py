@@ -85,7 +85,7 @@ def test_the_aftermath_says_whom_a_fault_harms_and_whether_it_repeats(when, scop
     simulation = Simulation(server(tamper=saying("!" * 24, when))).run("revisit")
     aftermath = group(simulation.judge.findings, [])[0].cause.aftermath
     assert (aftermath.scope, aftermath.tries, aftermath.repeats) == (scope, 3, repeats)
-    assert ("intermittent" in aftermath.words) == (repeats < 3)
+    assert ("intermittent" in aftermath.words) == (0 < repeats < 3)
 
 
 def test_a_record_read_back_finds_its_controls_and_the_same_fault():

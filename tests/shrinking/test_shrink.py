@@ -38,7 +38,7 @@ def test_a_shrink_keeps_its_own_crash_and_does_not_slide_to_another(tmp_path):
     issue = (tmp_path / "issue.md").read_text()
     assert "AssertionError: the prompt is too long" in issue and "2 of 2 fresh boots" in issue
     assert "/home/ada" not in issue and "trigger_server.py 8000 'two bugs'" in issue
-    assert reproducer(tmp_path, "127.0.0.1:1")[0] == 2
+    assert status_on(tmp_path, "two bugs", "--small") == 2
 
 
 @pytest.mark.long
@@ -116,5 +116,5 @@ def test_an_interrupted_shrink_keeps_its_best_and_resumes_and_loses_no_edit(tmp_
 
     script = (tmp_path / "reproducer.py").read_text()
     status, _, output = command("shrink", tmp_path, *launch("sound"), "--max-time", "5s")
-    assert status == 3 and "did not come back" in output
+    assert status == 3 and "did not come back" in output and "From an earlier shrink" in output
     assert (tmp_path / "reproducer.py").read_text() == script

@@ -23,7 +23,16 @@ def shrink(folder, name):
     launch = (
         f"cd {shlex.quote(str(ROOT))} && exec {shlex.join(SERVER)} {{port}} {shlex.quote(name)}"
     )
-    return command("shrink", folder, "--launch", launch, "--boots", 2, "--max-time", "60s")
+    return command(
+        "shrink",
+        folder,
+        "--launch",
+        launch,
+        "--boots",
+        2,
+        "--max-time",
+        "150s" if name == "slows" else "80s",
+    )
 
 
 @pytest.mark.long

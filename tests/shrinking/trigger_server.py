@@ -38,7 +38,7 @@ class Handler(BaseHTTPRequestHandler):
         prompt = json.dumps([body.get("messages"), body.get("tools")])
         if "--key" in flags and self.headers["Authorization"] != f"Bearer {KEY}":
             return self.answer(401, {"error": "No key."})
-        if "messages" not in body or len(prompt) >= 16_000:
+        if "messages" not in body or len(prompt) >= (500 if "--small" in flags else 16_000):
             return self.answer(400, {"error": "The maximum context length is 4000 tokens."})
         count = min(body.get("max_tokens", 60), 60)
         with lock:
