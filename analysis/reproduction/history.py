@@ -10,12 +10,14 @@ from analysis.exchanges import Exchange, Exchanges
 from analysis.faults import Fault
 from analysis.incidents import matches, severity
 from analysis.record import Record, RecordError, Started
+from analysis.strikes import GRADUAL
 from monitors.types import Event
 from workloads.preflight import STILL_THERE
 from workloads.types import Outcome
 
 MOST_REQUESTS = 4096  # Before a fault, from which a case is sought.
 ALIVE_SECONDS = 2
+SEEN_LATE = (*GRADUAL, "acceptance_collapse")  # On a canary, some time after their cause.
 
 
 @dataclass(frozen=True)
@@ -89,8 +91,13 @@ def moves(record: Record, boot: int | None, until: float = float("inf")) -> Iter
             last = item.t
 
 
-def before(record: Record, fault: Fault, t: float, last: int) -> list[Exchange]:
-    """The latest of the requests up to the time `t`, or to the id `last` if that is later."""
+def before(record: Record, fault: Fault) -> list[Exchange]:
+    """The latest of the requests that can have had a part in it."""
+    late = fault.kind in (*SEEN_LATE, "hang")
+    t = record.info.origin + (fault.found_seconds if late else fault.seconds)
+    if fault.kind == "crash" and fault.strikes:  # A wrong reply may have come some time before.
+        t = max(t, fault.strikes[0].t)
+    last = max((request.id for request in fault.placement.in_flight), default=0)
     kept = deque[Exchange](maxlen=MOST_REQUESTS)
     for move in moves(record, boot_of(record, fault), t):
         if move.starts and (move.exchange.began <= t or move.exchange.id <= last):

@@ -10,9 +10,12 @@ from typing import Literal
 from analysis.exchanges import Exchange
 from analysis.faults import Fault
 from analysis.reproduction import texts
-from analysis.reproduction.case import Case, Lane, Step, Wave
-from workloads.types import OVERLONG, PROBE, Json, Outcome
+from analysis.reproduction.case import FAILING, Case, Lane, Step, Wave
+from analysis.reproduction.history import SEEN_LATE
+from analysis.reproduction.symptoms import Aim
+from workloads.types import CANARY, OVERLONG, PROBE, Json, Outcome
 
+SERVED = (Outcome.COMPLETED, Outcome.CANCELLED)
 REFUSALS = (Outcome.REFUSED, Outcome.TOO_LONG)
 RECENT, KIN, KIN_AMONG = 8, 3, 400
 LEAST_SHARED = 40  # Characters.
@@ -36,10 +39,14 @@ class Seeds:
         self,
         past: Sequence[Exchange],
         fault: Fault,
+        aim: Aim,
         body_of: Callable[[Exchange], Json],
-        watches: Callable[[Exchange], bool],
     ) -> None:
-        self._past, self._body_of, self._watches = past, body_of, watches
+        if fault.kind in SEEN_LATE:  # The canaries only saw it.
+            past = [exchange for exchange in past if exchange.request.tag != CANARY] or past
+        if aim.symptom.check not in FAILING:  # Such a script gives up at a refusal.
+            past = [exchange for exchange in past if exchange.reply.outcome in SERVED] or past
+        self._past, self._body_of, self._watches = past, body_of, aim.watches
         open_then = {request.id for request in fault.placement.in_flight}
         self._focus = next((e for e in past if e.id == fault.placement.request), past[-1])
         began, ended = self._focus.began, self._focus.ended

@@ -10,10 +10,9 @@ from analysis.faults import Fault
 from analysis.record import Record
 from analysis.recorder import write_json
 from analysis.reproduction import history, script, symptoms, words
-from analysis.reproduction.case import FAILING, key_of
+from analysis.reproduction.case import key_of
 from analysis.reproduction.outcome import CANDIDATE, SCRIPT, SHRINK, Reproducer, Shrink
 from analysis.reproduction.symptoms import Aim, UncheckableError
-from analysis.strikes import GRADUAL
 from analysis.wording import fault_name, lasting
 from repro.harness.options import Options, SetupError
 from repro.harness.run import public
@@ -23,7 +22,7 @@ from repro.shrinking.search import FEW_REQUESTS, Search
 from repro.shrinking.seeds import Seed, Seeds
 from repro.shrinking.trials import BUDGET_TRIES, OutOfTimeError, Trials
 from repro.shrinking.verification import Verification
-from workloads.types import CANARY, Json, Outcome, Profile
+from workloads.types import Json, Profile
 
 FIND_TIMES = 8  # The recorded time to the fault, which the search for a first case may take.
 SERVER_OPTIONS = ("defect", "flags", "launch", "env", "url", "served_model", "extra_body")
@@ -67,10 +66,7 @@ class Shrinker:
 
     def run(self, max_time: float | None, boots: int | None) -> None:
         record, fault, state = self._record, self._fault, self.state
-        found_late = fault.kind in (*GRADUAL, "acceptance_collapse", "hang")
-        t = record.info.origin + (fault.found_seconds if found_late else fault.seconds)
-        ids = [request.id for request in fault.placement.in_flight]
-        past = history.before(record, fault, t, max(ids, default=0))
+        past = history.before(record, fault)
         state.recorded = len(past)
         state.own_text = any(e.workload in ("trace", "prompts") for e in past)
         try:
@@ -85,12 +81,7 @@ class Shrinker:
             symptom.headers = bool(further_headers(self._options))
             symptom.secret_fields = bool(secret_fields(self._options))
             symptom.model = self._options.served_model or symptom.model
-        if fault.kind in (*GRADUAL, "acceptance_collapse"):  # The canaries only saw it.
-            past = [exchange for exchange in past if exchange.request.tag != CANARY] or past
-        if aim.symptom.check not in FAILING:  # The script gives up at a refusal.
-            served = (Outcome.COMPLETED, Outcome.CANCELLED)
-            past = [exchange for exchange in past if exchange.reply.outcome in served] or past
-        seeds = Seeds(past, fault, self._body_of, aim.watches)
+        seeds = Seeds(past, fault, aim, self._body_of)
         lasting_harm = symptoms.is_lasting(fault)
         self._bench = Bench(self._options, fault.signature, self._profile, lasting_harm)
         self._bench.interruptions = self._interruptions
