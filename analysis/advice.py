@@ -67,7 +67,7 @@ def what_next(summary: Summary, info: RunInfo, run: str = "RUN") -> Iterator[str
         return
     if summary.needs:
         safe = [need.how for need in summary.needs.having("needed") if not need.spoiled]
-        yield from [f"Until it is fixed, run the server {' or '.join(safe)}."] * bool(safe)
+        yield from [f"Until it is fixed, run the server {', or '.join(safe)}."] * bool(safe)
         if summary.needs.faulted and summary.needs.having("undecided"):
             yield "To settle the undecided flags, give the command again with this `--out`."
     elif info.command == "explain":

@@ -13,6 +13,7 @@ from analysis.wording import FEATURES, counted, fault_name, joined
 
 FLAGS = "flags"  # The experiment's folder, inside the run's.
 ALPHA = 0.01  # For each feature.
+NAMES = FEATURES | {"speculative_tokens": "drafts"}
 WITHOUT = "without "  # Opens `Arm.given` where flags were taken out, and none put in.
 
 
@@ -87,7 +88,7 @@ def weigh(arms: Sequence[Arm], target: Sequence[str]) -> Needs:
 def _need(base: Arm, arm: Arm, target: Sequence[str]) -> Need:
     lives = arm.lives(target)
     need = Need(
-        feature=next((FEATURES[name] for name in arm.asks if name in FEATURES), "")
+        feature=next((NAMES[name] for name in arm.asks if name in NAMES), "")
         or f"`{arm.given.removeprefix(WITHOUT)}`",
         off=arm.given,
         verdict="untried",

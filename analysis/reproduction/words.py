@@ -23,6 +23,8 @@ def shape(case: Case, symptom: Symptom) -> str:
     steps = case.steps
     longest = max(symptom.prompt_tokens(body) for body in case.bodies)
     parts = [counted(case.requests, "request")]
+    if case.requests > 1 == len(case.bodies) and not any(step.cold for step in steps):
+        parts = [f"{case.requests:,} identical requests"]
     if case.concurrency > 1:
         parts.append(
             "all at once" if case.concurrency == case.requests else f"{case.concurrency} at once"

@@ -35,9 +35,9 @@ PASSES: tuple[Callable[[Problem], None], ...] = (
     body_passes.fewer_fields,
     body_passes.fewer_tokens,
 )
-FEW_REQUESTS, UNROLLED = 8, 3
+FEW_REQUESTS, CROWD, UNROLLED = 8, 5, 3
 SAMPLES, MOST_SAMPLES = 3, 7
-LEAST_PATIENCE = 5.0
+LEAST_PATIENCE, BEARABLE_SECONDS = 5.0, 10.0
 DEAR_SECONDS = 10  # For a try with its boot. The pace is then measured on one sample less.
 SETTLE_BOOTS = 4  # The boots' worth of time that is risked on provisional cases.
 
@@ -49,7 +49,7 @@ class Search:
         self._rejected = {*state.rejected}
         self._wary = False  # A used boot has misled, so each hit there is confirmed at once.
         self._always_fresh = False  # A used boot has hidden the fault.
-        self._tried_as_loop = False
+        self._tried_as_loop = self._traded = False
         self.shortest: set[str] = set()
         self._settled_at = 0.0
         self._usual = pace.usual_seconds(state.best) if state.best else pace.LEAST_SECONDS
@@ -97,6 +97,15 @@ class Search:
             self._keep(found)  # That was luck.
         self.measure()
 
+    def _trade_speed(self) -> None:
+        """A burst brings on a race sooner, but one request that takes some seconds is simpler."""
+        if self._traded or self.best.comes != "by chance" or self.case.requests < CROWD:
+            return
+        self._traded = True
+        quick, self._usual = self._usual, max(self._usual, BEARABLE_SECONDS)
+        accepted = self.accepts(traffic_passes.as_one(self.case))
+        self._usual = max(quick, pace.usual_seconds(self.best)) if accepted else quick
+
     def measure(self) -> None:
         """Tries the best case again, to learn whether it shows at once, by a count or by chance."""
         best, trials = self.best, self._trials
@@ -132,6 +141,7 @@ class Search:
     def _run_passes(self) -> None:
         before = None
         while before != (before := (self.case.digest, self._wary, self.looping)):
+            self._trade_speed()
             for each in PASSES:
                 each(self)
                 risked = self._trials.elapsed - self._settled_at

@@ -105,6 +105,16 @@ def keeps_a_race(seed):
     return prompts(best) == ["racy"] and 0.9 ** pace.rounds_to_ship(best) < 0.05
 
 
+def test_one_slower_request_is_preferred_to_a_quick_crowd():
+    """The crowd takes 2.5 s, and fewer take 10."""
+
+    def strikes(boot, _):
+        return boot.rng.random() < (0.04 if len({*boot.seen[-9:]}) == 9 else 0.01)
+
+    found = [shrink(World(strikes, seed), *noise(10)) for seed in range(100)]
+    assert sum(best.case.requests == 1 for best in found) >= 85
+
+
 def test_a_count_of_any_requests_becomes_a_loop_with_room_to_spare():
     best = shrink(World(lambda boot, _: len(boot.seen) >= 150), *noise(160))
     assert (best.case.requests, best.comes) == (1, "by count")
