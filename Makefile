@@ -25,7 +25,7 @@ test: install
 	$(PYTHON) -m pytest -n 3 --dist loadfile $(ARGS)
 
 test-long: install
-	$(PYTHON) -m pytest -n 2 -m 'long and not gpu' $(ARGS)
+	$(PYTHON) -m pytest -n 3 -m 'long and not gpu' $(ARGS)
 
 # ALLOW_GPU_FAULT=1 adds the test that raises a real Xid 31.
 test-gpu: install

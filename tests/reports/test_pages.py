@@ -71,6 +71,7 @@ def test_an_xid_is_put_in_words_and_decides_the_next_step(tmp_path, opened, code
     assert ("repro shrink" in page.inner_text("body")) == (side == "software")
 
 
+@pytest.mark.long
 def test_several_runs_link_to_each_other(tmp_path, opened):
     for name in ("a", "b"):
         write(tmp_path / name, [*exchange(1, 1), Event("process", "exit", "Gone.", {}, 3)])

@@ -101,6 +101,7 @@ def test_it_leads_with_the_workaround_and_resumes(tmp_path):
     assert "differs from this one in: launch" in refusal("explain", "--out", run, *launch("sound"))
 
 
+@pytest.mark.long
 def test_a_running_server_that_dies_gets_an_issue_and_the_reason_for_no_more(tmp_path):
     with serving("tool result") as url:
         status, summary, output = experiment("explain", tmp_path, "--url", url)

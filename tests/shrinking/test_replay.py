@@ -30,6 +30,7 @@ def sent(folder):
     return found
 
 
+@pytest.mark.long
 def test_order_overlap_and_cancel_points_are_kept(tmp_path):
     soak(run := tmp_path / "run", *mocks.launch("healthy"), "--workload", "cancel,churn")
     status, summary, _ = command("replay", run, *mocks.launch("healthy"), out=tmp_path / "again")

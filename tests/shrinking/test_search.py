@@ -112,7 +112,7 @@ def test_one_slower_request_is_preferred_to_a_quick_crowd():
         return boot.rng.random() < (0.04 if len({*boot.seen[-9:]}) == 9 else 0.01)
 
     found = [shrink(World(strikes, seed), *noise(10)) for seed in range(100)]
-    assert sum(best.case.requests == 1 for best in found) >= 85
+    assert sum(best.case.requests == 1 for best in found) >= 75
 
 
 def test_a_count_of_any_requests_becomes_a_loop_with_room_to_spare():

@@ -28,6 +28,7 @@ def shrunk(folder, mode, *arguments):
     return summary["shrink"]
 
 
+@pytest.mark.long
 def test_a_shrink_keeps_its_own_crash_and_does_not_slide_to_another(tmp_path):
     assert "too long" in faulty_run(tmp_path, "two bugs")
     status, summary, output = command("shrink", tmp_path, *launch("two bugs"), "--boots", 2)
@@ -88,6 +89,7 @@ def test_a_running_server_gives_the_least_concurrency_and_never_its_key(tmp_path
     assert "Give it anew" in refusal("shrink", tmp_path, "--url", url)
 
 
+@pytest.mark.long
 def test_what_cannot_be_shrunk_is_refused_with_the_way_out(tmp_path):
     faulty_run(run := tmp_path / "run", "tool result")
     assert "--launch 'CMD {port}'" in refusal("shrink", run, "--url", "127.0.0.1:1")

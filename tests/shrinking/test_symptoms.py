@@ -55,6 +55,7 @@ def test_no_script_passes_or_fails_on_a_server_that_serves_nothing(tmp_path, che
     assert reproducer(tmp_path, f"127.0.0.1:{free_port()}")[0] == 2
 
 
+@pytest.mark.long
 def test_a_fault_that_no_script_can_see_still_gets_its_issue(tmp_path):
     status, _, output = shrink(tmp_path, "memory")
     assert status == 3 and UNCHECKABLE["memory"] in output
