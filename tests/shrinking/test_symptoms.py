@@ -31,12 +31,12 @@ def shrink(folder, name):
         "--boots",
         2,
         "--max-time",
-        "150s" if name == "slows" else "80s",
+        "80s",
     )
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("name", sorted(FAULTS.keys() - UNCHECKABLE.keys()))
+@pytest.mark.parametrize("name", sorted(FAULTS.keys() - {*UNCHECKABLE, "slows"}))
 def test_the_script_tells_the_fault_from_rounding(tmp_path, name):
     status, summary, output = shrink(tmp_path, name)
     assert (status, summary["shrink"]["signature"]) == (1, FAULTS[name][0]), output
@@ -44,6 +44,18 @@ def test_the_script_tells_the_fault_from_rounding(tmp_path, name):
     with started(*SERVER, port := free_port(), sound, cwd=ROOT) as process:
         status, said = reproducer(tmp_path, answering(port, process))
     assert status == 0, said
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("name", "expected"), [("slows", 1), ("exact", 0)])
+def test_the_script_times_its_canary_before_and_after(tmp_path, name, expected):
+    """Written by hand, as a search would spend minutes waiting for the slow server."""
+    body = {"prompt": "Hi", "max_tokens": 1}
+    symptom = Symptom(check="slowdown", limit=3, canary=body | {"max_tokens": 48})
+    source = script.render(Case(waves=[[Lane([Step(body=body)] * 90)]]), symptom, 1)
+    (tmp_path / "reproducer.py").write_text(source)
+    with started(*SERVER, port := free_port(), name, cwd=ROOT) as process:
+        assert reproducer(tmp_path, answering(port, process))[0] == expected
 
 
 @pytest.mark.parametrize("check", sorted(script.SOUGHT))
