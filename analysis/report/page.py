@@ -26,9 +26,9 @@ TEXT_CHARS, EXCERPT_CHARS = 1200, 16_000
 
 
 def _template(name: str, hosts: Sequence[str]) -> Template:
-    def shown(value: object, most: int = TEXT_CHARS) -> str:
+    def shown(value: object) -> str:
         text = mask(wording.printable(str(value)), hosts)
-        return text if len(text) <= most else f"{text[:most]}…"
+        return text if len(text) <= TEXT_CHARS else f"{text[:TEXT_CHARS]}…"
 
     def finalize(value: object) -> object:
         """Every value on its way into the page: masked here, then escaped by Jinja."""
@@ -72,11 +72,11 @@ def _token(text: str) -> str:
 def render(record: Record, summary: Summary, shrink: Shrink | None) -> str:
     series, found = Series(record), shrink and shrink.reproducer
     source = found and script.of(found)
-    others = [fault for fault in summary.faults if fault is not summary.followed]
+    followed = summary.followed if summary.faults else None
     return _template("report.html", hosts_of(record.info)).render(
         info=record.info,
         summary=summary,
-        faults=[summary.followed, *others] if summary.faults else [],
+        faults=sorted(summary.faults, key=lambda fault: fault is not followed),
         source=source if source and len(source) <= EXCERPT_CHARS else None,
         timeline=timeline.timeline(record, series, summary.faults),
         contexts=timeline.contexts(record.info, series, summary.faults),

@@ -11,7 +11,6 @@ from analysis.faults import Fault
 from analysis.incidents import matches, severity
 from analysis.record import Record, RecordError, Started
 from analysis.strikes import GRADUAL
-from monitors.types import Event
 from workloads.preflight import STILL_THERE
 from workloads.types import Outcome
 
@@ -38,15 +37,10 @@ def chosen(faults: Sequence[Fault], patterns: Sequence[str]) -> Fault | None:
     return min(wanted, key=lambda fault: severity(fault.signature), default=None)
 
 
-def ready_for(record: Record, fault: Fault) -> Event | None:
-    """When the boot that had the fault became ready."""
+def boot_of(record: Record, fault: Fault) -> int:
     t = record.info.origin + fault.found_seconds
     boots = [event for event in record.events() if event.kind == "ready" and event.t <= t]
-    return boots[-1] if boots else None
-
-
-def boot_of(record: Record, fault: Fault) -> int:
-    number = ready.data.get("boot") if (ready := ready_for(record, fault)) else None
+    number = boots[-1].data.get("boot") if boots else None
     return number if isinstance(number, int) else 1
 
 

@@ -119,10 +119,11 @@ class Bench:
         status, output = await self._execute(script, longest)
         seconds = time.monotonic() - began
         self._worked += seconds
-        seen = await self._seen(shows(status, output))
+        claimed = shows(status, output)
+        seen = await self._seen(claimed)
         if self.interruptions:
             raise StoppedError
-        shown = shows(status, output) and self._is_the_same(seen)
+        shown = claimed and self._is_the_same(seen)
         redact = redactor(self._options)
         log = "\n".join(redact(line) for each in self._observers.logs for line in each.tail)
         other = seen if seen and not self._is_the_same(seen) else None

@@ -56,7 +56,7 @@ def one_wave(problem: Problem) -> None:
 def copies(problem: Problem) -> None:
     """A wide wave as copies of one request, and then as few as will do."""
     for at in reversed(range(len(problem.case.waves))):
-        wave, attempt = problem.case.waves[at], partial(_with_wave, problem, at)
+        wave, attempt = problem.case.waves[at], partial(_accepts_wave, problem, at)
         if len(wave) >= WIDE:
             steps = busiest([step for lane in wave for step in lane.steps])[:TRIED]
             # Copies share their cache, unless they are cold.
@@ -70,9 +70,12 @@ def _fewest_copies(lane: Lane, attempt: Callable[[Wave], bool]) -> None:
     least(0, lane.copies, lambda number: attempt([replace(lane, copies=number)]))
 
 
-def _with_wave(problem: Problem, at: int, wave: Wave) -> bool:
-    case = problem.case
-    return problem.accepts(replace(case, waves=[*case.waves[:at], wave, *case.waves[at + 1 :]]))
+def _with_wave(case: Case, at: int, wave: Wave) -> Case:
+    return replace(case, waves=[*case.waves[:at], wave, *case.waves[at + 1 :]])
+
+
+def _accepts_wave(problem: Problem, at: int, wave: Wave) -> bool:
+    return problem.accepts(_with_wave(problem.case, at, wave))
 
 
 def fewer_requests(problem: Problem, finest: int = 1) -> None:
@@ -116,8 +119,7 @@ def each_one_less(case: Case) -> Iterator[Case]:
     yield from (only(case, [at for at in places if at != gone]) for gone in places)
     for at, (lane, *others) in enumerate(case.waves):
         if lane.copies > 1 and not others:
-            fewer = [replace(lane, copies=lane.copies - 1)]
-            yield replace(case, waves=[*case.waves[:at], fewer, *case.waves[at + 1 :]])
+            yield _with_wave(case, at, [replace(lane, copies=lane.copies - 1)])
 
 
 def _by_chunks(step: Step) -> Step:
