@@ -3,7 +3,7 @@
 import re
 from decimal import Decimal
 
-from workloads import probes
+from workloads.kit import probes
 from workloads.types import Reply
 
 _NUMBER = re.compile(r"(?<![\w.])-?(?:\d{1,3}(?:,\d{3})+|\d+)(?:\.\d+)?")

@@ -12,7 +12,7 @@ from msgspec import Struct
 from analysis.accuracy import is_right
 from analysis.checks.answers import Empty, WrongAnswer
 from analysis.checks.base import Result
-from analysis.comparison import compare
+from analysis.weighing.comparison import compare
 from analysis.exchanges import Exchange
 from analysis.record import Item, RunInfo
 from monitors.types import Event, Sample

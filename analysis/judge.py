@@ -21,8 +21,8 @@ from analysis.checks.resources import Gauges, Memory
 from analysis.checks.seeds import Seeds
 from analysis.checks.slowdown import Slowdown
 from analysis.exchanges import Exchange, Exchanges
-from analysis.inquiry import Case, Docket
-from analysis.noise import Way
+from analysis.weighing.inquiry import Case, Docket
+from analysis.weighing.noise import Way
 from analysis.record import Item, RunInfo
 from monitors.types import Event
 from workloads.types import Profile

@@ -2,19 +2,19 @@
 
 from msgspec import Struct
 
-from analysis import evidence
+from analysis.faults import evidence
 from analysis.checks.base import Result, Verdict
 from analysis.checks.hang import ends_in_silence
 from analysis.correlation.result import Correlation
 from analysis.correlation.search import correlate
-from analysis.evidence import Entry
+from analysis.faults.evidence import Entry
 from analysis.experiment.metrics import Metric
 from analysis.experiment.needs import Needs
 from analysis.experiment.parity import Parity
 from analysis.exposure import Exposure, Tally
-from analysis.faults import Fault, list_faults
+from analysis.faults.listing import Fault, list_faults
 from analysis.figures import Figure, Meter
-from analysis.incidents import may_be_one, severity
+from analysis.faults.incidents import may_be_one, severity
 from analysis.judge import Judge
 from analysis.record import FORMAT, Record
 from analysis.wording import counted, fault_name, happened

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import pynvml
 
-from monitors.kernel_lines import KernelFinding, pci_address
+from monitors.logs.kernel_lines import KernelFinding, pci_address
 from monitors.ownership import Ownership
 from monitors.types import Event, Sample, Sink, UnavailableError
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import msgspec
 
 from monitors import xid
-from monitors.kernel_lines import KernelFinding
+from monitors.logs.kernel_lines import KernelFinding
 from monitors.processes import ProcessTree
 from monitors.types import Event
 

@@ -3,7 +3,7 @@
 import json
 from random import Random
 
-from workloads.conversation import Conversation
+from workloads.kit.conversation import Conversation
 from workloads.text import codewords, prompts
 from workloads.text.outputs import output
 from workloads.text.toolbox import BY_NAME, TOOLS, Tool

@@ -5,8 +5,8 @@ from random import Random
 
 from msgspec.structs import replace
 
-from workloads import probes
-from workloads.pool import Pool
+from workloads.kit import probes
+from workloads.kit.pool import Pool
 from workloads.types import Plan, Request, Waves
 
 ROUNDS = 3

@@ -2,8 +2,8 @@
 
 from random import Random
 
-from workloads import probes
-from workloads.pool import Pool
+from workloads.kit import probes
+from workloads.kit.pool import Pool
 from workloads.types import Plan, Request, Script, Waves
 
 DWELL = 3  # Requests of each lane at a small level.

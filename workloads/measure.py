@@ -4,7 +4,7 @@ from random import Random
 
 from msgspec.structs import replace
 
-from workloads import probes
+from workloads.kit import probes
 from workloads.types import PARITY, STALL, Plan, Request, Script, Waves
 
 PARITY_PROMPTS, PARITY_TOKENS = 8, 24

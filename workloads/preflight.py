@@ -7,10 +7,10 @@ from random import Random
 
 from msgspec.structs import replace
 
-from workloads import probes
-from workloads.client import Client
-from workloads.conversation import MESSAGE_TOKENS
-from workloads.dialects import DIALECTS, recognise
+from workloads.kit import probes
+from workloads.client.http import Client
+from workloads.kit.conversation import MESSAGE_TOKENS
+from workloads.client.dialects import DIALECTS, recognise
 from workloads.text.prose import filler
 from workloads.text.toolbox import TOOLS
 from workloads.types import PROBE, Json, Outcome, Profile, Reply, Request, Script

@@ -3,7 +3,7 @@
 import math
 from random import Random
 
-from workloads import probes
+from workloads.kit import probes
 from workloads.types import Plan, Waves
 
 OVERFILL = 1.3

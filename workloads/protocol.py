@@ -4,7 +4,7 @@ from random import Random
 
 from msgspec.structs import replace
 
-from workloads import probes
+from workloads.kit import probes
 from workloads.text import prompts
 from workloads.text.toolbox import TOOLS
 from workloads.text.words import fill

@@ -5,7 +5,7 @@ from random import Random
 
 from msgspec.structs import replace
 
-from workloads import probes
+from workloads.kit import probes
 from workloads.text import codewords
 from workloads.types import Outcome, Plan, Profile, Request, Script, Waves
 

@@ -2,9 +2,9 @@
 
 from random import Random
 
-from workloads import probes
-from workloads.dialects import DIALECTS
-from workloads.ruler import Ruler
+from workloads.kit import probes
+from workloads.client.dialects import DIALECTS
+from workloads.kit.ruler import Ruler
 from workloads.types import Plan, Script, Waves
 
 RESIDUES = 128  # Covers blocks of 16, 32 and 64 as well.

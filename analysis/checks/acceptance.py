@@ -7,11 +7,11 @@ the server's counters are too slow to show one request, it is a long stretch of 
 from collections import deque
 from statistics import median
 
-from analysis.aftermath import Aftermath, Scope
-from analysis.change_point import Drafts, onset
+from analysis.weighing.aftermath import Aftermath, Scope
+from analysis.weighing.change_point import Drafts, onset
 from analysis.checks.base import CROWDED, Check, Finding, Verdict
 from analysis.exchanges import Exchange
-from analysis.inquiry import Inquiry, Urgency, again, ask
+from analysis.weighing.inquiry import Inquiry, Urgency, again, ask
 from analysis.record import Item
 from monitors.types import Sample
 from workloads.types import CANARY

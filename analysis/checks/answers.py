@@ -1,10 +1,10 @@
 """`empty`, `degenerate` and `wrong_answer`: a bad reply, where the model can give a good one."""
 
-from analysis import garbage
+from analysis.weighing import garbage
 from analysis.checks.bad_reply import BadReply
 from analysis.checks.base import quoted
 from analysis.exchanges import Exchange
-from workloads import probes
+from workloads.kit import probes
 
 
 class Empty(BadReply):

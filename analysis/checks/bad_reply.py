@@ -6,12 +6,12 @@ from msgspec.structs import replace
 
 from analysis.checks.base import Check, Verdict, quoted
 from analysis.exchanges import Exchange
-from analysis.inquiry import Inquiry, Steps, Urgency, again, ask, uncached
+from analysis.weighing.inquiry import Inquiry, Steps, Urgency, again, ask, uncached
 from analysis.record import RunInfo
-from analysis.sides import side_by_side
-from analysis.strikes import MOST_STRIKES
-from analysis.suspicion import Ledger, Weight, weigh
-from workloads import probes
+from analysis.weighing.sides import side_by_side
+from analysis.faults.strikes import MOST_STRIKES
+from analysis.weighing.suspicion import Ledger, Weight, weigh
+from workloads.kit import probes
 from workloads.types import CANARY, Request
 
 WEAK_MODEL = 4  # Errors of its own, after which only a sample of suspects gets a control.

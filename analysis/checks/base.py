@@ -7,12 +7,12 @@ from enum import StrEnum
 
 from msgspec import Struct
 
-from analysis.aftermath import Aftermath, Shows, follow_up
+from analysis.weighing.aftermath import Aftermath, Shows, follow_up
 from analysis.exchanges import Exchange
-from analysis.inquiry import Docket, Urgency
+from analysis.weighing.inquiry import Docket, Urgency
 from analysis.record import Item, RunInfo
-from analysis.sides import Sides
-from monitors.lines import ESCAPES
+from analysis.weighing.sides import Sides
+from monitors.logs.lines import ESCAPES
 from workloads.types import Profile
 
 _VARYING = re.compile(r"0x[0-9a-fA-F_]+|\b(?=[a-f-]*\d)[0-9a-f-]{8,}\b|\d+(?:\.\d+)?")

@@ -2,11 +2,11 @@
 
 from msgspec.structs import replace
 
-from analysis.aftermath import Aftermath
+from analysis.weighing.aftermath import Aftermath
 from analysis.checks.base import CROWDED, Check, Verdict
 from analysis.exchanges import Exchange
-from analysis.inquiry import Inquiry, Urgency, again, ask
-from workloads import probes
+from analysis.weighing.inquiry import Inquiry, Urgency, again, ask
+from workloads.kit import probes
 
 HABIT = 2  # Hits that must have been seen.
 TRIES = 5  # Behind a balancer, each replica misses once.

@@ -4,7 +4,7 @@ import re
 
 from analysis.checks.base import Check, Finding, Verdict, generalise
 from analysis.record import Ended, Item, RunInfo
-from monitors.fatal_rules import ANNOUNCEMENTS, CUDA_CAUSES
+from monitors.logs.fatal_rules import ANNOUNCEMENTS, CUDA_CAUSES
 from monitors.ownership import OURS
 from monitors.types import Event
 from workloads.types import Outcome, Reply

@@ -9,13 +9,13 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from analysis.checks.base import CROWDED, Check, Result, Verdict, quoted
-from analysis.comparison import compare, parting
+from analysis.weighing.comparison import compare, parting
 from analysis.exchanges import Exchange
-from analysis.inquiry import Inquiry, Urgency, ask, uncached
-from analysis.noise import ENOUGH, KEPT, Noise, Reading, Way
+from analysis.weighing.inquiry import Inquiry, Urgency, ask, uncached
+from analysis.weighing.noise import ENOUGH, KEPT, Noise, Reading, Way
 from analysis.record import RunInfo
-from analysis.sides import Sides, side_by_side
-from workloads import probes
+from analysis.weighing.sides import Sides, side_by_side
+from workloads.kit import probes
 
 CONTROL_SECONDS = 2  # Of prefill: a dearer reply is not recomputed as a matter of routine.
 CONTROL_TOKENS = 64

@@ -5,12 +5,12 @@ import json
 from msgspec.structs import replace
 
 from analysis.checks.base import Check, Verdict, quoted
-from analysis.comparison import parting
+from analysis.weighing.comparison import parting
 from analysis.exchanges import Exchange
-from analysis.inquiry import Inquiry, Urgency, again, ask
+from analysis.weighing.inquiry import Inquiry, Urgency, again, ask
 from analysis.record import RunInfo
-from analysis.sides import side_by_side
-from workloads import probes
+from analysis.weighing.sides import side_by_side
+from workloads.kit import probes
 from workloads.types import Reply
 
 TURNS = 3  # Of each way, all agreeing, before a difference is put down to the way.

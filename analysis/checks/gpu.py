@@ -6,7 +6,7 @@ from analysis.checks.base import Check, Finding, Verdict
 from analysis.checks.crash import fatal_signature
 from analysis.record import Item, RunInfo
 from monitors import xid
-from monitors.fatal_rules import CUDA_CAUSES
+from monitors.logs.fatal_rules import CUDA_CAUSES
 from monitors.ownership import OURS, UNCLEAR
 from monitors.types import Event
 

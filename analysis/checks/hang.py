@@ -2,7 +2,7 @@
 deadline grows with the work that the server has been given."""
 
 from analysis.checks.base import Check, Finding, Verdict
-from analysis.prefill_cost import PrefillCost
+from analysis.weighing.prefill_cost import PrefillCost
 from analysis.record import Ended, Item, RunInfo, Started
 from monitors.types import Sample
 from workloads.types import Outcome

@@ -5,8 +5,8 @@ import re
 from analysis.checks.base import Check, Verdict, generalise
 from analysis.exchanges import Exchange
 from analysis.record import RunInfo
-from workloads.body import LENGTH_FIELDS
-from workloads.dialects import DIALECTS
+from workloads.client.body import LENGTH_FIELDS
+from workloads.client.dialects import DIALECTS
 from workloads.types import OVERLONG, PROBE, Outcome, Reply, Request
 
 ABORTS = ("abort", "error", "aborted", "cancelled")

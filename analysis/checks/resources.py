@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from analysis.aftermath import Aftermath, Scope
+from analysis.weighing.aftermath import Aftermath, Scope
 from analysis.checks.base import CROWDED, Check, Verdict
 from analysis.exchanges import Exchange
-from analysis.inquiry import Inquiry, Probe, Steps, Urgency, again, ask
+from analysis.weighing.inquiry import Inquiry, Probe, Steps, Urgency, again, ask
 from analysis.record import Item
 from monitors.types import Event
-from workloads import probes
+from workloads.kit import probes
 from workloads.types import CANARY, Profile, Request
 
 RISES = 3

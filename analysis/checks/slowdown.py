@@ -5,10 +5,10 @@ from statistics import median
 
 from msgspec.structs import replace
 
-from analysis.aftermath import Aftermath, Scope
+from analysis.weighing.aftermath import Aftermath, Scope
 from analysis.checks.base import CROWDED, Check, Verdict
 from analysis.exchanges import Exchange
-from analysis.inquiry import Inquiry, Probe, Urgency, again, ask
+from analysis.weighing.inquiry import Inquiry, Probe, Urgency, again, ask
 from analysis.record import Item
 from monitors.types import Sample
 from workloads.types import CANARY

@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from analysis.experiment import readback
 from analysis.experiment.trial import Arm, signatures
-from analysis.incidents import matches, severity
+from analysis.faults.incidents import matches, severity
 from analysis.survival import log_rank
 from analysis.wording import FEATURES, counted, fault_name, joined
 

@@ -13,7 +13,7 @@ import numpy as np
 import scipy
 from msgspec import Struct
 
-from analysis.comparison import TOP
+from analysis.weighing.comparison import TOP
 from analysis.experiment.trial import Answer, Arm
 from analysis.survival import as_extreme, deals
 

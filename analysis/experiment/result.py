@@ -10,7 +10,7 @@ from analysis.correlation.result import Correlation
 from analysis.experiment.metrics import Metric
 from analysis.experiment.parity import Parity
 from analysis.experiment.trial import UNREADY, Arm, Trial, signatures
-from analysis.incidents import matches
+from analysis.faults.incidents import matches
 from analysis.record import FORMAT
 from analysis.survival import log_rank, median
 

@@ -7,7 +7,7 @@ from itertools import combinations
 
 from analysis import survival
 from analysis.experiment.trial import Arm, signatures
-from analysis.incidents import severity
+from analysis.faults.incidents import severity
 from analysis.survival import Life
 from analysis.wording import fault_name
 

@@ -8,8 +8,8 @@ from msgspec import Struct
 from analysis.checks.base import Result
 from analysis.exposure import Exposure
 from analysis.figures import Figure
-from analysis.incidents import matches, severity
-from analysis.strikes import Strike
+from analysis.faults.incidents import matches, severity
+from analysis.faults.strikes import Strike
 from analysis.survival import Life
 
 UNREADY = "unready"

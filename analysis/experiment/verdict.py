@@ -15,7 +15,7 @@ from analysis.experiment.result import Combined
 from analysis.experiment.target import COMMON
 from analysis.experiment.trial import UNREADY, Arm, Trial, signatures
 from analysis.exposure import Exposure
-from analysis.incidents import severity
+from analysis.faults.incidents import severity
 from analysis.record import Record, RecordError
 from analysis.wording import counted
 

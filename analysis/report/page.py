@@ -6,7 +6,8 @@ from urllib.parse import quote
 from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 from markupsafe import Markup, escape
 
-from analysis import advice, wording
+from analysis.report import advice
+from analysis import wording
 from analysis.experiment import figure_words
 from analysis.experiment.journal import Journal
 from analysis.experiment.metrics import RULES

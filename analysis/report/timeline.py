@@ -8,8 +8,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullFormatter, StrMethodFormatter
 
-from analysis.evidence import KERNEL_KINDS
-from analysis.faults import Fault
+from analysis.faults.evidence import KERNEL_KINDS
+from analysis.faults.listing import Fault
 from analysis.record import Record, RunInfo
 from analysis.report.drawing import COLOURS, INK, RED, STYLE, inline
 from analysis.report.series import Line, Point, Series

@@ -9,7 +9,7 @@ from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from analysis.reproduction import texts
-from workloads.body import LENGTH_FIELDS
+from workloads.client.body import LENGTH_FIELDS
 from workloads.types import Json
 
 Count = Annotated[int, Meta(ge=1)]

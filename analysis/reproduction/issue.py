@@ -7,15 +7,15 @@ from urllib.parse import urlsplit
 from msgspec.structs import replace
 
 from analysis import wording
-from analysis.faults import Fault
-from analysis.incidents import FATAL
+from analysis.faults.listing import Fault
+from analysis.faults.incidents import FATAL
 from analysis.privacy import hosts_of, mask
 from analysis.record import RunInfo
 from analysis.reproduction import script, words
 from analysis.reproduction.outcome import SCRIPT, Reproducer, Shrink
 from analysis.summary import Summary
-from monitors import fatal_lines
-from monitors.fatal_rules import QUOTES_A_REQUEST
+from monitors.logs import fatal_lines
+from monitors.logs.fatal_rules import QUOTES_A_REQUEST
 
 SERVERS = {"vllm": "vLLM", "sglang": "SGLang", "llamacpp": "llama.cpp", "ollama": "Ollama"}
 LOG_BEFORE, LOG_LINES, LINE_CHARS = 14, 45, 300

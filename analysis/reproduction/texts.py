@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import groupby
 from operator import itemgetter
 
-from analysis.comparison import same_for
+from analysis.weighing.comparison import same_for
 from workloads.types import Json
 
 LONG = 240  # Characters that are no longer read at a glance.

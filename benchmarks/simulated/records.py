@@ -10,7 +10,7 @@ from analysis.correlation.search import correlate
 from analysis.privacy import Redactor
 from analysis.record import Ended, Item, Record, RunInfo, Started
 from analysis.recorder import Recorder
-from analysis.strikes import Strike
+from analysis.faults.strikes import Strike
 from monitors.types import Event
 from workloads.types import Outcome, Reply, Request
 

@@ -35,7 +35,7 @@ def doctor() -> None:
 
 async def _monitors() -> list[Row]:
     from monitors.group import MonitorGroup
-    from monitors.kernel import KernelLog
+    from monitors.logs.kernel import KernelLog
     from monitors.nvml import Nvml
     from monitors.ownership import Ownership
     from monitors.processes import ProcessTree

@@ -13,7 +13,7 @@ import msgspec
 from msgspec.structs import replace
 
 from analysis.experiment.journal import BOOTS, JOURNAL
-from analysis.faults import Fault
+from analysis.faults.listing import Fault
 from analysis.privacy import REDACTED
 from analysis.record import Record, RecordError
 from analysis.reproduction import history

@@ -14,7 +14,7 @@ from repro.cli.options import GroupedCommand
 from repro.cli.verdicts import conclude, failing_clearly
 
 if TYPE_CHECKING:
-    from analysis.faults import Fault
+    from analysis.faults.listing import Fault
     from analysis.record import Record
     from repro.experiments.pool import Say
     from repro.harness.options import Options
@@ -87,7 +87,7 @@ def explain(suspect: tuple[str, ...], boots: int | None, **given: Any) -> None:
     """
     from msgspec.structs import replace
 
-    from analysis.incidents import matches
+    from analysis.faults.incidents import matches
     from analysis.reproduction import history, symptoms
     from analysis.summary import summarise
     from repro.experiments import arms

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, cast
 import click
 
 if TYPE_CHECKING:
-    from monitors.fatal_lines import Fatal
-    from monitors.kernel_lines import KernelFinding
+    from monitors.logs.fatal_lines import Fatal
+    from monitors.logs.kernel_lines import KernelFinding
 
 KERNEL_FIELDS = ("line", "kind", "xid", "pci", "pid", "process")
 
@@ -26,7 +26,7 @@ def scan(files: tuple[str, ...], as_json: bool) -> None:
     `-` is standard input. Exit status: 0 nothing found, 1 a finding, 2 a file could not be read.
     """
     from analysis.wording import printable
-    from monitors.scan import scan as findings_in
+    from monitors.logs.scan import scan as findings_in
 
     found = unreadable = 0
     for name in files:
@@ -57,7 +57,7 @@ def _as_json(name: str, finding: "KernelFinding | Fatal") -> str:
 
 
 def _in_words(name: str, finding: "KernelFinding | Fatal") -> str:
-    from monitors.fatal_lines import Fatal
+    from monitors.logs.fatal_lines import Fatal
 
     place = f"{name}:{finding.line}:"
     if isinstance(finding, Fatal):

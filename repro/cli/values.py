@@ -48,7 +48,7 @@ def _count(text: str) -> int:
 
 
 def _url(text: str) -> str:
-    from workloads.client import base_url
+    from workloads.client.http import base_url
 
     return base_url(text)
 

@@ -69,7 +69,7 @@ def note_junit(context: click.Context, _: click.Parameter, path: Path | None) ->
 def _write_junit(
     result: "Summary | Combined", verdict: str, lines: list[str], hosts: list[str]
 ) -> None:
-    from analysis import junit
+    from analysis.report import junit
     from analysis.recorder import write_whole
 
     context = click.get_current_context()
@@ -90,7 +90,7 @@ def _leave(folder: Path, status: int) -> NoReturn:
 
 def conclude(folder: Path, verdict: str | None = None) -> NoReturn:
     """`verdict` is the command's own, where that is not the run's."""
-    from analysis import advice
+    from analysis.report import advice
     from analysis.privacy import hosts_of
     from analysis.record import Record
     from analysis.report import build

@@ -9,7 +9,7 @@ from rich.live import Live
 from rich.text import Text
 
 from analysis import wording
-from analysis.evidence import TELLING
+from analysis.faults.evidence import TELLING
 from analysis.record import Ended, Item
 from monitors.types import Event, Sample
 from repro.harness.run import Run

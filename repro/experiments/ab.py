@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from analysis.experiment import readback
 from analysis.experiment.trial import UNREADY
-from analysis.incidents import FATAL
+from analysis.faults.incidents import FATAL
 from analysis.wording import counted
 from repro.experiments.arms import Setup
 from repro.experiments.jobs import Job

@@ -10,7 +10,7 @@ from analysis.experiment.bisection import Belief
 from analysis.experiment.culprit import belief_of
 from analysis.experiment.journal import Version
 from analysis.experiment.trial import UNREADY, Trial, signatures
-from analysis.incidents import FATAL
+from analysis.faults.incidents import FATAL
 from repro.experiments.builds import Build
 from repro.experiments.jobs import Done, Job
 from repro.experiments.pilot import never_ready

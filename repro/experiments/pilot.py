@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from analysis.experiment.journal import PILOT
 from analysis.experiment.trial import UNREADY, Trial, signatures
-from analysis.incidents import FATAL, severity
+from analysis.faults.incidents import FATAL, severity
 from analysis.record import Record
 from analysis.summary import MIN_TOKENS
 from repro.experiments import switches

@@ -1,7 +1,7 @@
 """`replay --boots`: the same record on fresh boots, for the rate at which its fault comes back."""
 
 from analysis.experiment.trial import UNREADY, Arm
-from analysis.incidents import UNNAMED
+from analysis.faults.incidents import UNNAMED
 from repro.experiments.jobs import Job
 from repro.experiments.pilot import TRIES, never_ready
 from repro.experiments.session import Session

@@ -1,7 +1,7 @@
 """Decides which findings stop the traffic, and whether the soak goes on afterwards."""
 
 from analysis.checks.base import Finding
-from analysis.incidents import FATAL, is_ignored, matches, sort_out
+from analysis.faults.incidents import FATAL, is_ignored, matches, sort_out
 from repro.harness.run import Run
 
 

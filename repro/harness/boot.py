@@ -4,14 +4,14 @@ import contextlib
 import time
 from collections.abc import Callable
 
-from monitors.lines import unwrap
+from monitors.logs.lines import unwrap
 from monitors.types import Event, UnavailableError
 from repro.harness.observers import Observers
 from repro.harness.options import SetupError
 from repro.harness.remains import describe_exit
 from repro.harness.run import Run
 from repro.harness.server import Server, port_of
-from workloads.client import DEAD, Client
+from workloads.client.http import DEAD, Client
 
 LOADING_SECONDS = 1800.0
 ABSENT_SECONDS = 10.0  # For a server that someone else starts, and that has not answered once.

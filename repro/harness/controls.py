@@ -3,12 +3,12 @@
 from collections import defaultdict
 from collections.abc import Callable
 
-from analysis.inquiry import Case, Urgency
+from analysis.weighing.inquiry import Case, Urgency
 from analysis.record import Control
 from repro.harness.run import Run
 from repro.harness.tasks import together
 from repro.harness.traffic import Lane, Traffic
-from workloads import probes
+from workloads.kit import probes
 
 # The share of the run's time beyond which no inquiry of this urgency is begun.
 SHARES = {Urgency.ROUTINE: 0.35, Urgency.SUSPECT: 0.6, Urgency.AFTERMATH: float("inf")}

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from analysis.inquiry import Urgency
+from analysis.weighing.inquiry import Urgency
 from repro.harness.alarm import Alarm
 from repro.harness.fitting import Fitting
 from repro.harness.observers import Observers
@@ -16,7 +16,7 @@ from repro.harness.programme import CLOSING_SECONDS, Programme
 from repro.harness.run import Run
 from repro.harness.tasks import together
 from repro.harness.traffic import Lane, Traffic
-from workloads import probes
+from workloads.kit import probes
 from workloads.catalogue import MEASURE, Workload
 from workloads.types import Request, Waves
 

@@ -7,19 +7,19 @@ from pathlib import Path
 
 from monitors import settings
 from monitors.endpoint import Endpoint
-from monitors.engine_log import EngineLog, LogReader
+from monitors.logs.engine_log import EngineLog, LogReader
 from monitors.group import MonitorGroup
-from monitors.kernel import KernelLog
+from monitors.logs.kernel import KernelLog
 from monitors.metrics import Metrics
 from monitors.nvml import Nvml, resolve_gpus
 from monitors.ownership import Ownership
 from monitors.processes import Processes, ProcessTree
-from monitors.sources import CommandSource, FileSource, run_briefly
+from monitors.logs.sources import CommandSource, FileSource, run_briefly
 from repro.harness.options import SetupError
 from repro.harness.run import Run
 from repro.harness.server import port_of
-from workloads.client import Client
-from workloads.dialects import DIALECTS
+from workloads.client.http import Client
+from workloads.client.dialects import DIALECTS
 
 MAX_DUMPS = 8
 INFO_SECONDS = 30  # vLLM's `/server_info` may take longer than other routes are given.

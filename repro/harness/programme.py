@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 
-from analysis.inquiry import Urgency
+from analysis.weighing.inquiry import Urgency
 from repro.harness.alarm import Alarm
 from repro.harness.controls import Controls
 from repro.harness.fitting import Fitting

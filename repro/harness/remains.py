@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import psutil
 
 from monitors.processes import ProcessTree
-from monitors.sources import run_briefly
+from monitors.logs.sources import run_briefly
 
 MARK = "REPRO_BOOT"  # Every descendant inherits it, even one that forks away.
 GRACE_SECONDS, STOP_COMMAND_SECONDS = 10, 120

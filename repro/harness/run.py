@@ -15,7 +15,7 @@ import msgspec
 import uvloop
 
 from analysis.checks.recorded import finding_event, result_event
-from analysis.inquiry import Case
+from analysis.weighing.inquiry import Case
 from analysis.judge import Judge
 from analysis.privacy import REDACTED, SECRET_NAME, Redactor
 from analysis.record import Item, RecordError, RunInfo

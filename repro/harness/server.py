@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 import psutil
 
 from monitors.processes import ProcessTree
-from monitors.sources import OnLine, PipeReader, spawn
+from monitors.logs.sources import OnLine, PipeReader, spawn
 from repro.harness.keeper import Keeper
 from repro.harness.options import Options
 from repro.harness.remains import MARK, Remains

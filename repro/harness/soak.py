@@ -6,7 +6,7 @@ from collections.abc import Callable, Coroutine
 from contextlib import AsyncExitStack
 from typing import Any
 
-from analysis.aftermath import Scope
+from analysis.weighing.aftermath import Scope
 from repro.harness.alarm import Alarm
 from repro.harness.boot import Boot
 from repro.harness.fitting import Fitting
@@ -20,7 +20,7 @@ from repro.harness.server import free_port
 from repro.harness.tasks import beside, end_task
 from repro.harness.traffic import Traffic
 from workloads import preflight
-from workloads.client import Client
+from workloads.client.http import Client
 from workloads.types import Outcome
 
 SUSPECT_SECONDS = 2.0  # A stream this silent when the budget ends may be the start of a hang.

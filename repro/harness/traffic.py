@@ -15,11 +15,11 @@ from monitors.types import Sample
 from repro.harness.clocks import Clock, WallClock, WorkClock
 from repro.harness.observers import Observers
 from repro.harness.run import Run
-from workloads.body import LENGTH_FIELDS, build_body
-from workloads.client import Client
+from workloads.client.body import LENGTH_FIELDS, build_body
+from workloads.client.http import Client
 from workloads.preflight import stated_limit
-from workloads.probes import RECALL_TOKENS
-from workloads.reading import TOO_LONG
+from workloads.kit.probes import RECALL_TOKENS
+from workloads.client.reading import TOO_LONG
 from workloads.types import CANARY, OVERLONG, Outcome, Profile, Reply, Request
 
 T = TypeVar("T")

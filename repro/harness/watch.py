@@ -7,7 +7,7 @@ from repro.harness.options import SetupError
 from repro.harness.run import Run
 from repro.harness.tasks import beside
 from workloads import preflight
-from workloads.client import Client
+from workloads.client.http import Client
 
 
 async def watch(run: Run) -> None:

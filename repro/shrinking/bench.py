@@ -17,7 +17,7 @@ from urllib.parse import unquote, urlsplit
 import uvloop
 from msgspec.structs import replace
 
-from analysis.incidents import FATAL, UNNAMED, sort_out
+from analysis.faults.incidents import FATAL, UNNAMED, sort_out
 from analysis.record import RunInfo
 from analysis.reproduction.script import shows
 from repro.harness.boot import Boot
@@ -27,9 +27,10 @@ from repro.harness.run import Run, redactor
 from repro.harness.server import free_port
 from repro.harness.soak import DYING_SECONDS, STILL_THERE_SECONDS
 from repro.harness.tasks import beside
-from workloads import preflight, probes
-from workloads.body import build_body
-from workloads.client import Client
+from workloads import preflight
+from workloads.kit import probes
+from workloads.client.body import build_body
+from workloads.client.http import Client
 from workloads.types import Json, Outcome, Profile, Reply
 
 BOOT_TRIES = 3

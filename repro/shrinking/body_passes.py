@@ -15,7 +15,7 @@ from analysis.reproduction import texts
 from analysis.reproduction.case import LIMIT_FIELDS, Case, Step, key_of, reply_limit
 from analysis.reproduction.texts import Segment
 from repro.shrinking.problem import Problem, cut_down, least
-from workloads.body import LENGTH_FIELDS
+from workloads.client.body import LENGTH_FIELDS
 from workloads.types import Json
 
 ESSENTIAL = ("messages", "prompt", "tools", "temperature", *LENGTH_FIELDS)

@@ -6,7 +6,7 @@ from itertools import count
 from pathlib import Path
 
 from analysis import report
-from analysis.faults import Fault
+from analysis.faults.listing import Fault
 from analysis.record import Record, RecordError
 from analysis.recorder import write_json, write_whole
 from analysis.reproduction import issue, outcome

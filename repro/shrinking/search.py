@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 
 from msgspec.structs import replace
 
-from analysis.noise import Way
+from analysis.weighing.noise import Way
 from analysis.reproduction.case import Case
 from analysis.reproduction.outcome import Best, Needed, Shrink
 from analysis.reproduction.symptoms import Aim

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from analysis.exchanges import Exchange
-from analysis.faults import Fault
+from analysis.faults.listing import Fault
 from analysis.reproduction import texts
 from analysis.reproduction.case import FAILING, Case, Lane, Step, Wave
 from analysis.reproduction.history import SEEN_LATE

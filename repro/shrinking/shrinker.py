@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from msgspec.structs import replace
 
 from analysis.exchanges import Exchange
-from analysis.faults import Fault
+from analysis.faults.listing import Fault
 from analysis.record import Record
 from analysis.recorder import write_json
 from analysis.reproduction import history, script, symptoms, words

@@ -9,7 +9,7 @@ from analysis.privacy import Redactor
 from analysis.record import Ended
 from analysis.recorder import Recorder
 from analysis.report import build
-from analysis.strikes import Strike
+from analysis.faults.strikes import Strike
 from benchmarks.simulated.records import at_random, converse, reaching, spoiled, traffic, write
 from tests.harness.simulation import Server, Simulation
 

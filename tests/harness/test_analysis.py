@@ -8,7 +8,7 @@ import pytest
 
 from analysis.checks.base import Check
 from analysis.judge import CHECKS, Judge
-from analysis.placement import boundaries
+from analysis.faults.placement import boundaries
 from analysis.privacy import Redactor, mask
 from analysis.record import Ended, RecordError, RunInfo, Started
 from analysis.recorder import Recorder

@@ -5,7 +5,7 @@ import contextlib
 
 import pytest
 
-from workloads.client import Client
+from workloads.client.http import Client
 from workloads.types import Outcome, Reply
 
 TOKEN = b'data: {"choices": [{"delta": {"content": "a"}}]}\n\n'

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from workloads.preflight import stated_limit
-from workloads.reading import ReplyReader, classify, error_message
+from workloads.client.reading import ReplyReader, classify, error_message
 from workloads.types import Outcome, Reply
 
 

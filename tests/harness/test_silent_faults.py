@@ -2,7 +2,7 @@
 
 import pytest
 
-from analysis.incidents import group
+from analysis.faults.incidents import group
 from analysis.judge import Judge
 from tests.harness.silent_faults import (
     BLIND,

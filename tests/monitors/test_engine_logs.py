@@ -4,8 +4,8 @@ import json
 import pytest
 
 from monitors import metrics, settings
-from monitors.engine_log import LogReader
-from monitors.scan import scan
+from monitors.logs.engine_log import LogReader
+from monitors.logs.scan import scan
 from monitors.settings import from_document
 
 VLLM = "(EngineCore_DP0 pid=51) ERROR 03-03 04:05:06 [core.py:900] "

@@ -8,12 +8,12 @@ import pytest
 
 from monitors import nvml
 from monitors.group import MonitorGroup
-from monitors.kernel import KernelLog, KmsgSource
-from monitors.kernel_lines import KernelFinding
+from monitors.logs.kernel import KernelLog, KmsgSource
+from monitors.logs.kernel_lines import KernelFinding
 from monitors.metrics import Metrics
 from monitors.ownership import Ownership
 from monitors.processes import ProcessTree
-from monitors.sources import CommandSource, FileSource, unseen
+from monitors.logs.sources import CommandSource, FileSource, unseen
 
 A, B = "0000:3b:00", "0000:5e:00"
 

@@ -11,10 +11,10 @@ from urllib.parse import urlsplit, urlunsplit
 
 import msgspec
 
-from workloads.body import LENGTH_FIELDS
-from workloads.reading import ReplyReader, classify, error_message
+from workloads.client.body import LENGTH_FIELDS
+from workloads.client.reading import ReplyReader, classify, error_message
 from workloads.types import Json, Outcome, Reply
-from workloads.wire import DisconnectedError, Origin, Page, Response
+from workloads.client.wire import DisconnectedError, Origin, Page, Response
 
 MAX_REPLY_BYTES, MAX_PAGE_BYTES, MAX_REFUSAL_BYTES = 64 << 20, 8 << 20, 1 << 16
 DEAD, NO_ANSWER = 0, -1  # Statuses of `get`: refused or dropped, and timed out or unroutable.

@@ -11,7 +11,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import astuple
 
-from workloads.sse import EventSplitter
+from workloads.client.sse import EventSplitter
 from workloads.types import Json, Outcome, Reply, ToolCall
 
 EXCERPT = 300

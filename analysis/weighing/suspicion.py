@@ -9,7 +9,7 @@ import re
 from collections import deque
 from dataclasses import dataclass
 
-from analysis.comparison import ceiling, odds_at
+from analysis.weighing.comparison import ceiling, odds_at
 from analysis.exchanges import Exchange
 from workloads.types import Reply
 

@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from analysis.comparison import compare, parting
+from analysis.weighing.comparison import compare, parting
 from analysis.exchanges import Exchange
 
 BEFORE, AFTER = 20, 10  # Tokens shown round the place where they differ most.

@@ -5,7 +5,7 @@ from collections import Counter
 from msgspec import Struct
 
 from analysis.checks.gpu import GPU_KINDS, are_twins
-from analysis.incidents import JOIN_SECONDS, Incident
+from analysis.faults.incidents import JOIN_SECONDS, Incident
 from monitors.ownership import OTHER, OURS
 from monitors.types import Event
 

@@ -6,8 +6,8 @@ from enum import StrEnum
 from msgspec import Struct
 
 from analysis.exchanges import Exchange
-from analysis.inquiry import Inquiry, Probe, again, uncached
-from workloads import probes
+from analysis.weighing.inquiry import Inquiry, Probe, again, uncached
+from workloads.kit import probes
 from workloads.types import Profile
 
 TRIES = 3

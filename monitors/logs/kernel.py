@@ -5,10 +5,10 @@ import os
 import re
 from itertools import count
 
-from monitors.kernel_lines import KernelFinding, KernelReader
-from monitors.lines import plain
+from monitors.logs.kernel_lines import KernelFinding, KernelReader
+from monitors.logs.lines import plain
 from monitors.ownership import Ownership
-from monitors.sources import CommandSource, OnLine, Source, run_briefly
+from monitors.logs.sources import CommandSource, OnLine, Source, run_briefly
 from monitors.types import Event, Sink, UnavailableError
 
 RECORD = re.compile(r"(\d+),(\d+),\d+,[^;]*;(.*)")

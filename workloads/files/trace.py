@@ -11,10 +11,11 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from workloads import probes, saved
-from workloads.body import LENGTH_FIELDS
-from workloads.conversation import MESSAGE_TOKENS
-from workloads.saved import Entry, InputError
+from workloads.kit import probes
+from workloads.files import saved
+from workloads.client.body import LENGTH_FIELDS
+from workloads.kit.conversation import MESSAGE_TOKENS
+from workloads.files.saved import Entry, InputError
 from workloads.text.prose import filler
 from workloads.types import Json, Outcome, Plan, Request, Script, Waves
 

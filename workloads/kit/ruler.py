@@ -4,7 +4,7 @@ from random import Random
 
 from msgspec.structs import replace
 
-from workloads import probes
+from workloads.kit import probes
 from workloads.text import codewords
 from workloads.text.prose import filler
 from workloads.types import OVERLONG, Json, Outcome, Plan, Request, Script

@@ -7,7 +7,7 @@ from random import Random
 
 from msgspec.structs import replace
 
-from workloads import probes
+from workloads.kit import probes
 from workloads.types import Plan, Request, Script
 
 REPLY_TOKENS = 48

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import IO, Protocol
 
-from monitors.lines import LineSplitter
+from monitors.logs.lines import LineSplitter
 from monitors.types import UnavailableError
 
 OnLine = Callable[[str], None]

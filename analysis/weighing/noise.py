@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 from statistics import fmean, median
 
-from analysis.comparison import Position
+from analysis.weighing.comparison import Position
 
 KEPT = 240  # Comparisons of each way.
 ENOUGH = 3  # To know a way's noise.

@@ -2,15 +2,15 @@
 
 from msgspec import Struct
 
-from analysis import evidence
-from analysis.aftermath import Aftermath
+from analysis.faults import evidence
+from analysis.weighing.aftermath import Aftermath
 from analysis.checks.base import Finding
-from analysis.evidence import Entry
-from analysis.incidents import FATAL, Incident, is_ignored, sort_out
-from analysis.placement import Placement, place
+from analysis.faults.evidence import Entry
+from analysis.faults.incidents import FATAL, Incident, is_ignored, sort_out
+from analysis.faults.placement import Placement, place
 from analysis.record import Record
-from analysis.sides import Sides
-from analysis.strikes import MOST_STRIKES, Strike, strikes_of
+from analysis.weighing.sides import Sides
+from analysis.faults.strikes import MOST_STRIKES, Strike, strikes_of
 from monitors.types import Event
 
 

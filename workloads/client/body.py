@@ -4,7 +4,7 @@ import secrets
 
 from msgspec.structs import replace
 
-from workloads.dialects import DIALECTS
+from workloads.client.dialects import DIALECTS
 from workloads.types import Json, Profile, Request
 
 LENGTH_FIELDS = ("max_tokens", "max_completion_tokens", "n_predict")

@@ -3,11 +3,12 @@
 from collections import deque
 from dataclasses import replace
 
-from monitors import settings, stat_lines
-from monitors.fatal_lines import Fatal, FatalReader
-from monitors.fatal_rules import QUOTES_A_REQUEST
-from monitors.lines import plain, unwrap
-from monitors.sources import OnLine, Source
+from monitors import settings
+from monitors.logs import stat_lines
+from monitors.logs.fatal_lines import Fatal, FatalReader
+from monitors.logs.fatal_rules import QUOTES_A_REQUEST
+from monitors.logs.lines import plain, unwrap
+from monitors.logs.sources import OnLine, Source
 from monitors.types import Event, Sample, Sink
 
 TAIL_LINES = 120

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 
 from analysis.exchanges import Exchange
 from analysis.record import Control
-from workloads import probes
+from workloads.kit import probes
 from workloads.types import Outcome, Profile, Request
 
 T = TypeVar("T")

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from analysis import wording
-from analysis.faults import Fault
+from analysis.faults.listing import Fault
 from analysis.record import RunInfo
 from analysis.reproduction.outcome import CANDIDATE, ISSUE, SCRIPT
 from analysis.summary import Summary

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from msgspec import Struct
 
-from analysis.incidents import FATAL, Incident
+from analysis.faults.incidents import FATAL, Incident
 from analysis.record import Ended, RunInfo, Started
 from workloads.preflight import STILL_THERE
 from workloads.types import Outcome, Reply

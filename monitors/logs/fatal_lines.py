@@ -9,8 +9,8 @@ import re
 from dataclasses import dataclass, replace
 from pathlib import PureWindowsPath
 
-from monitors.fatal_rules import ANNOUNCEMENTS, QUOTES_A_REQUEST, rule_for
-from monitors.lines import unwrap
+from monitors.logs.fatal_rules import ANNOUNCEMENTS, QUOTES_A_REQUEST, rule_for
+from monitors.logs.lines import unwrap
 
 # Counted in ordinary lines. Past NEAR, a cause starts a new incident; but announcements may follow
 # a long dump, so they join the old one until the server shows life or FAR is reached.

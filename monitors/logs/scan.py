@@ -4,9 +4,9 @@ import gzip
 from collections.abc import Iterator
 from io import BufferedReader
 
-from monitors.fatal_lines import Fatal, FatalReader
-from monitors.kernel_lines import KernelFinding, KernelReader
-from monitors.lines import LineSplitter, plain
+from monitors.logs.fatal_lines import Fatal, FatalReader
+from monitors.logs.kernel_lines import KernelFinding, KernelReader
+from monitors.logs.lines import LineSplitter, plain
 
 
 def _lines(file: BufferedReader) -> Iterator[str]:

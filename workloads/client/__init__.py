@@ -1,0 +1,1 @@
+"""How a request is spelled and sent, and how its reply is read."""

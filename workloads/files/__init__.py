@@ -1,0 +1,1 @@
+"""Traffic that users bring: `--trace` and `--prompts`."""

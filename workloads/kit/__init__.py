@@ -1,0 +1,1 @@
+"""The parts that workloads and checks build their requests from."""
