@@ -6,7 +6,7 @@ INSTALLED = $(if $(filter .venv/%,$(PYTHON)),.venv/installed)
 
 install: $(INSTALLED)
 
-.venv/installed: setup.cfg constraints.txt
+.venv/installed: setup.cfg constraints.txt requirements/*.txt
 	python3 -m venv .venv
 	.venv/bin/python -m pip install --quiet -c constraints.txt -e '.[dev]'
 	touch $@

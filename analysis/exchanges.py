@@ -2,8 +2,7 @@
 
 from collections import OrderedDict
 from dataclasses import dataclass, field
-from functools import cached_property
-from hashlib import blake2b
+from hashlib import sha256
 
 import msgspec
 from msgspec.structs import replace
@@ -14,10 +13,11 @@ from workloads.types import CANARY, OVERLONG, PROBE, Json, Outcome, Reply, Reque
 
 MAX_CONVERSATIONS, MAX_PROMPTS = 4096, 512
 TEMPLATE_TOKENS = 31
+GIVEN_UP = ("abort", "error", "content_filter")
 STRAY_TOKENS = 48  # What a server may count beyond our tokens, as of steps that it ran ahead.
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Exchange:
     """A whole request and its reply."""
 
@@ -31,26 +31,33 @@ class Exchange:
     idle_before: float = 0  # The seconds that it was planned to wait.
     number: int = 0  # How many exchanges ended before it.
     control: Control | None = None  # Set if a check asked for it.
-    company: int = (
-        1  # Our requests in flight with it, itself too: 1 only if it was alone all along.
-    )
+    company: int = 1  # Our requests in flight with it, itself too. 1 if it was alone all along.
     parent: "Exchange | None" = None  # The request before it in its script.
     first: "Exchange | None" = None  # An earlier run of the same prompt, alone and uncached.
     crowded: bool = False  # Other people were using the server.
+    lag: float = 0  # Seconds in which the harness was not listening.
+    stalled: bool = False  # The harness stood still meanwhile.
+    completed: bool = False
+    # What it says is to be judged: it is a workload's, in full, and sure to be valid.
+    is_subject: bool = False
     # For a canary: the metrics and the server's memory, read just before it and just after.
     before: dict[str, float] = field(default_factory=dict)
     after: dict[str, float] = field(default_factory=dict)
-
-    @cached_property
-    def key(self) -> bytes:
-        """Equal for requests that ask the same, whatever their length, streaming or caching."""
-        request = self.request
-        asked = (request.messages, request.prompt, request.tools, request.params)
-        return blake2b(msgspec.json.encode(asked), digest_size=12).digest()
+    _key: bytes = b""
 
     @property
-    def completed(self) -> bool:
-        return self.reply.outcome is Outcome.COMPLETED
+    def key(self) -> bytes:
+        """Equal for requests that ask the same, whatever their length, streaming or caching."""
+        if not self._key:
+            request = self.request
+            asked = (request.messages, request.prompt, request.tools, request.params)
+            self._key = sha256(msgspec.json.encode(asked)).digest()[:12]
+        return self._key
+
+    @property
+    def finished(self) -> bool:
+        """Whether the server itself says that the reply is whole."""
+        return self.completed and self.reply.finish_reason not in (None, *GIVEN_UP)
 
     @property
     def alone(self) -> bool:
@@ -62,12 +69,16 @@ class Exchange:
         cached, whole = self.reply.cached_tokens or 0, self.reply.prompt_tokens or 0
         return cached > TEMPLATE_TOKENS or 0 < whole <= 2 * cached
 
-    @property
-    def is_subject(self) -> bool:
-        """Whether what it says is to be judged: a workload's, in full, and sure to be valid."""
-        plain = self.request.tag not in (PROBE, OVERLONG) and self.workload != "preflight"
-        whole = self.reply.finish_reason not in ("abort", "error", "content_filter")
-        return plain and whole and self.control is None and self.completed
+    def end(self, ended: Ended) -> None:
+        self.reply, self.ended, self.lag = ended.reply, ended.t, ended.lag
+        self.completed = ended.reply.outcome is Outcome.COMPLETED
+        self.is_subject = (
+            self.completed
+            and self.control is None
+            and self.request.tag not in (PROBE, OVERLONG)
+            and self.workload != "preflight"
+            and ended.reply.finish_reason not in GIVEN_UP
+        )
 
     def gained(self, counter: str) -> float | None:
         known = counter in self.before and counter in self.after
@@ -95,6 +106,9 @@ class Exchanges:
         elif isinstance(item, Event) and item.kind == "ready":
             self._firsts.clear()  # Another boot may round differently.
             self._readings, self._crowd = {}, Crowd()
+        elif isinstance(item, Event) and item.kind == "stall":
+            for exchange, _ in self._open.values():
+                exchange.stalled = True
         return None
 
     def opened(self, number: int) -> Exchange:
@@ -137,7 +151,8 @@ class Exchanges:
     def _end(self, item: Ended) -> Exchange:
         in_flight = len(self._open)
         exchange, starts = self._open.pop(item.id)
-        exchange.reply, exchange.ended, exchange.number = item.reply, item.t, self._ends
+        exchange.end(item)
+        exchange.number = self._ends
         exchange.company = max(exchange.company, in_flight, 1 + (starts != self._starts))
         self._ends += 1
         if exchange.request.tag == CANARY:

@@ -12,6 +12,8 @@ from workloads.types import OVERLONG, PROBE, Outcome
 
 # With no fault in n trials, rates above this over n are ruled out at 95%.
 RULE_OF_THREE = -math.log(0.05)
+TURNED_AWAY = (Outcome.REFUSED, Outcome.TOO_LONG, Outcome.BUSY)
+SATURATED = 0.85  # Of a second: a harness that is this busy keeps replies waiting.
 
 
 class Exposure(Struct, kw_only=True):
@@ -29,6 +31,7 @@ class Exposure(Struct, kw_only=True):
     tool_calls: int = 0
     boots: int = 0
     controls: int = 0  # Requests that the checks asked for.
+    bottleneck_seconds: float = 0  # In which the harness, and not the server, set the pace.
     preemptions: int | None = None
     draft_acceptance: float | None = None
     # Of `--prompts` with an expected answer.
@@ -51,11 +54,11 @@ class Exposure(Struct, kw_only=True):
 class Tally:
     def __init__(self) -> None:
         self._total = Exposure()
-        self._outcomes: Counter[str] = Counter()
+        self._outcomes: Counter[Outcome] = Counter()
         self._open: dict[int, Started] = {}
         self._ready: float | None = None
         self._stopped = False
-        self._ticked = 0
+        self._ticked, self._tick = 0, 0.0
         self._metrics: dict[str, float] = {}
         self._gains: Counter[str] = Counter()
         self._logged: Counter[str] = Counter()
@@ -67,13 +70,14 @@ class Tally:
     def feed(self, item: Item) -> None:
         total = self._total
         if self._ready is not None and not self._stopped:
-            total.seconds = round(item.t - self._ready, 1)
+            total.seconds = item.t - self._ready
         if isinstance(item, Started):
             self._open[item.id] = item
             total.requests += 1
             total.controls += item.control is not None
             total.compactions += item.request.tag == "compaction"
-            total.peak_concurrency = max(total.peak_concurrency, len(self._open))
+            if len(self._open) > total.peak_concurrency:
+                total.peak_concurrency = len(self._open)
         elif isinstance(item, Ended):
             self._count(item)
         elif isinstance(item, Event):
@@ -86,22 +90,22 @@ class Tally:
     def _count(self, ended: Ended) -> None:
         total, reply, started = self._total, ended.reply, self._open.pop(ended.id, None)
         if not (started and started.request.tag in (PROBE, OVERLONG) and reply.error):
-            self._outcomes[reply.outcome.value] += 1
-            if reply.outcome in (Outcome.REFUSED, Outcome.TOO_LONG, Outcome.BUSY):
+            self._outcomes[reply.outcome] += 1
+            if reply.outcome in TURNED_AWAY:
                 self.refused_at_end += 1
                 self.last_refusal = f"HTTP {reply.status}: {(reply.error or '')[:200]}"
         asked = started.request if started and not started.control else None
         if asked and asked.expect and not asked.code_word and reply.outcome is Outcome.COMPLETED:
             total.answers_scored += 1
             total.answers_right += is_right(reply, asked.expect)
-        total.generated_tokens += reply.generated
+        total.generated_tokens += (generated := reply.generated)
         total.cancels += reply.outcome is Outcome.CANCELLED
         total.tool_calls += len(reply.tool_calls)
-        if reply.generated:
+        if generated:
             self.refused_at_end = 0
             prompt = reply.prompt_tokens or (started.request.prompt_estimate if started else 0)
             total.prompt_tokens += prompt
-            total.longest_context = max(total.longest_context, prompt + reply.generated)
+            total.longest_context = max(total.longest_context, prompt + generated)
         if reply.cached_tokens is not None:
             total.cache_hits = (total.cache_hits or 0) + (reply.cached_tokens > 0)
             total.cached_tokens = (total.cached_tokens or 0) + reply.cached_tokens
@@ -110,6 +114,9 @@ class Tally:
         if sample.source == "traffic":
             self._ticked = int(sample.values.get("generated", 0))
             self.silence_at_end = sample.values.get("silence", 0)
+            then, self._tick = self._tick or sample.t, sample.t
+            if sample.values.get("busy", 0) >= SATURATED:
+                self._total.bottleneck_seconds += min(sample.t - then, 2)
         elif sample.source == "endpoint":
             self.endpoint_answered |= bool(sample.values.get("answered"))
         elif sample.source == "acceptance":
@@ -123,7 +130,9 @@ class Tally:
 
     def exposure(self, clean: bool) -> Exposure:
         total = self._total
-        total.outcomes = dict(self._outcomes)
+        total.seconds = round(total.seconds, 1)
+        total.bottleneck_seconds = round(total.bottleneck_seconds, 1)
+        total.outcomes = {outcome.value: count for outcome, count in self._outcomes.items()}
         # Streams that were open when the harness died are only in the ticks.
         total.generated_tokens = max(total.generated_tokens, self._ticked)
         if total.cached_tokens is None and "cache_hits" in self._metrics:

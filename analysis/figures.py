@@ -3,8 +3,9 @@
 from array import array
 from collections import defaultdict, deque
 from dataclasses import dataclass, field
-from itertools import pairwise
+from itertools import pairwise, takewhile
 from statistics import fmean
+from typing import NamedTuple
 
 import numpy as np
 from msgspec import Struct
@@ -12,14 +13,16 @@ from msgspec import Struct
 from analysis.accuracy import is_right
 from analysis.checks.answers import Empty, WrongAnswer
 from analysis.checks.base import Result
-from analysis.weighing.comparison import compare
 from analysis.exchanges import Exchange
 from analysis.record import Item, RunInfo
+from analysis.weighing.comparison import compare
 from monitors.types import Event, Sample
 from workloads.types import CANARY, STALL, Outcome
 
 ALONE, TRAFFIC = "alone", "traffic"  # The other scopes are levels of concurrency, such as "32".
 LONG_PROMPT = 1024  # Uncached tokens, in ordinary traffic.
+SPEEDS = ("throughput", "ttft", "stall")
+MOST_LAG = 0.25  # Of the requests' time. With more, their speed is the harness's own.
 KEPT = 100_000  # Readings of one figure.
 
 
@@ -28,6 +31,14 @@ class Figure(Struct, frozen=True):
     scope: str
     value: float
     count: int  # What it was taken over: requests, gaps, drafts or comparisons.
+
+
+class Admission(NamedTuple):
+    """Of a long prompt."""
+
+    began: float
+    first_token: float
+    ended: float
 
 
 @dataclass
@@ -42,9 +53,14 @@ class _Scope:
     drafts: float = 0
     accepted: float = 0
     broken: bool = False
+    seconds: float = 0  # Summed over its requests,
+    lag: float = 0  # and the part of it in which the harness was not listening.
+
+    def is_full(self, metric: str) -> bool:
+        return len(self.readings[metric]) >= KEPT
 
     def add(self, metric: str, *values: float) -> None:
-        if len(self.readings[metric]) < KEPT:
+        if not self.is_full(metric):
             self.readings[metric].extend(values)
 
     def occupy(self, began: float, ended: float) -> None:
@@ -65,7 +81,7 @@ class Meter:
         self._info = info
         self._empty, self._recall = Empty(info), WrongAnswer(info)
         self._scopes: defaultdict[str, _Scope] = defaultdict(_Scope)
-        self._admissions: deque[tuple[float, float]] = deque(maxlen=64)  # Of long prompts.
+        self._admissions: deque[Admission] = deque(maxlen=64)
         self._early: deque[Exchange] = deque(maxlen=256)  # Which may have ended within one.
         self._latest: str | None = None  # The scope of the last reply.
         self._counters: dict[str, float] = {}
@@ -84,6 +100,8 @@ class Meter:
     def _measure(self, exchange: Exchange, scope: _Scope, name: str) -> None:
         request, reply = exchange.request, exchange.reply
         scope.broken |= name.isdecimal() and reply.outcome in (Outcome.BROKEN, Outcome.CANCELLED)
+        scope.seconds += exchange.ended - exchange.began
+        scope.lag += exchange.lag
         if request.tag == STALL:
             return
         if name != ALONE:
@@ -96,9 +114,10 @@ class Meter:
             scope.add("ttft", max(1, reply.chunk_ms[0]))
         if name == ALONE and not request.expect and reply.generated:
             scope.add("throughput", reply.generated / max(1e-3, exchange.ended - exchange.began))
-        if name != ALONE and self._empty.applies(exchange):
+        if name != ALONE and not scope.is_full("empty") and self._empty.applies(exchange):
             scope.add("empty", bool(self._empty.symptom(exchange)))
-        if name == TRAFFIC and self._recall.applies(exchange):
+        recalls = name == TRAFFIC and request.expect and not scope.is_full("recall")
+        if recalls and self._recall.applies(exchange):
             scope.add("recall", not self._recall.symptom(exchange))
         if request.expect and not request.code_word:
             scope.add("accuracy", is_right(reply, request.expect))
@@ -108,23 +127,30 @@ class Meter:
     def _time_gaps(self, exchange: Exchange, name: str) -> None:
         """The gaps between one reply's chunks that overlap another's wait for its first."""
         reply = exchange.reply
-        if not reply.chunk_ms or not exchange.request.stream or exchange.alone:
+        full = self._scopes[name].is_full("stall")
+        if full or not reply.chunk_ms or not exchange.request.stream or exchange.alone:
             return
         fresh = (reply.prompt_tokens or 0) - (reply.cached_tokens or 0)
         measured = exchange.request.tag == STALL and bool(exchange.request.expect)
-        self._add_gaps(exchange, name, list(self._admissions))
+        # Both lists are in the order of their requests' ends, and only the latest can overlap.
+        waits = takewhile(lambda wait: wait.ended > exchange.began, reversed(self._admissions))
+        self._add_gaps(exchange, name, list(waits))
         if measured or (name == TRAFFIC and fresh >= LONG_PROMPT):
-            admission = exchange.began, exchange.began + reply.chunk_ms[0] / 1000
+            first_token = exchange.began + reply.chunk_ms[0] / 1000
+            admission = Admission(exchange.began, first_token, exchange.ended)
             self._admissions.append(admission)
-            for other in self._early:
+            for other in takewhile(lambda e: e.ended > exchange.began, reversed(self._early)):
                 self._add_gaps(other, name, [admission])
         self._early.append(exchange)
 
-    def _add_gaps(self, exchange: Exchange, name: str, waits: list[tuple[float, float]]) -> None:
-        waits = [wait for wait in waits if wait[0] < exchange.ended and wait[1] > exchange.began]
-        times = [exchange.began + ms / 1000 for ms in exchange.reply.chunk_ms] if waits else []
-        for earlier, later in pairwise(times):
-            if later > earlier and any(start < later and earlier < end for start, end in waits):
+    def _add_gaps(self, exchange: Exchange, name: str, waits: list[Admission]) -> None:
+        chunks = exchange.reply.chunk_ms
+        if not waits or chunks[0] == chunks[-1]:
+            return
+        times = [exchange.began + ms / 1000 for ms in dict.fromkeys(chunks)]
+        waits = [wait for wait in waits if wait.began < times[-1] and wait.first_token > times[0]]
+        for earlier, later in pairwise(times) if waits else ():
+            if any(start < later and earlier < end for start, end, _ in waits):
                 self._scopes[name].add("stall", 1000 * (later - earlier))
 
     def _count_drafts(self, sample: Sample) -> None:
@@ -182,4 +208,5 @@ def _figures(name: str, scope: _Scope) -> list[Figure]:
             percentile = {"throughput": 50, "ttft": 50, "stall": 95}.get(metric)
             value = float(np.percentile(values, percentile)) if percentile else fmean(values)
             found.append(Figure(metric, name, value, len(values)))
-    return found
+    ours = scope.lag > MOST_LAG * scope.seconds
+    return [figure for figure in found if not (ours and figure.metric in SPEEDS)]

@@ -1,13 +1,13 @@
 """Runs the checks over a record, live or read back."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 import msgspec
 
 from analysis.checks.acceptance import Acceptance
 from analysis.checks.answers import Degenerate, Empty, WrongAnswer
-from analysis.checks.base import Check, Finding, Result, Verdict
+from analysis.checks.base import Check, Finding, Moment, Result, Verdict
 from analysis.checks.cache_miss import CacheMiss
 from analysis.checks.crash import Crash
 from analysis.checks.divergence import Divergence
@@ -21,9 +21,9 @@ from analysis.checks.resources import Gauges, Memory
 from analysis.checks.seeds import Seeds
 from analysis.checks.slowdown import Slowdown
 from analysis.exchanges import Exchange, Exchanges
-from analysis.weighing.inquiry import Case, Docket
+from analysis.record import Ended, Item, RunInfo, Started
+from analysis.weighing.inquiry import Case
 from analysis.weighing.noise import Way
-from analysis.record import Item, RunInfo
 from monitors.types import Event
 from workloads.types import Profile
 
@@ -42,13 +42,18 @@ RESULT_NAMES = (
 class Judge:
     """Only what happens between readiness and our own stopping of the server is judged."""
 
-    def __init__(self, info: RunInfo, checks: Sequence[type[Check]] | None = None) -> None:
+    def __init__(
+        self, info: RunInfo, checks: Sequence[Callable[[RunInfo], Check]] | None = None
+    ) -> None:
         if checks is None:
             checks = WATCHING if info.command == "watch" else CHECKS
         self.checks = [check(info) for check in checks]
         self._exchanges = Exchanges(info.options.get("extra_body") or {})
         self._broken: dict[Check, str] = {}
-        self._judging = False
+        self._judging, self._moment = False, Moment()
+        for check in self.checks:
+            check.moment = self._moment
+        self._subscribe()
 
     @property
     def findings(self) -> list[Finding]:
@@ -57,36 +62,75 @@ class Judge:
     @property
     def cases(self) -> list[Case]:
         """The inquiries that wait for a probe to be sent."""
-        sound = (check for check in self.checks if check not in self._broken)
-        return [case for check in sound for case in check.docket.cases.values()]
+        return [case for check in self._sound for case in check.docket.cases.values()]
 
     def feed(self, item: Item) -> Exchange | None:
         """Returns the exchange that this item ends, if any."""
-        kind = item.kind if isinstance(item, Event) else None
-        self._judging = kind == "ready" or (self._judging and kind != "stopping")
-        if not self._judging and kind != "monitor":
-            return None
-        exchange, profile = self._exchanges.feed(item), None
-        if isinstance(item, Event) and kind == "profile":
+        self._moment.t = item.t
+        if isinstance(item, Event):
+            self._feed_event(item)
+        elif not self._judging:
+            pass
+        elif isinstance(item, Ended):
+            if exchange := self._exchanges.feed(item):
+                self._review(exchange)
+            return exchange
+        else:
+            self._exchanges.feed(item)
+            self._tell("on_start" if isinstance(item, Started) else "on_sample", item)
+        return None
+
+    def _feed_event(self, event: Event) -> None:
+        self._judging = event.kind == "ready" or (self._judging and event.kind != "stopping")
+        if not self._judging and event.kind != "monitor":
+            return
+        self._exchanges.feed(event)
+        if event.kind == "ready":
+            self._each(lambda check: check.reboot())
+        elif event.kind == "profile":
             with suppress(msgspec.ValidationError):
-                profile = msgspec.convert(item.data, Profile)
-        for check in self.checks:
-            if check in self._broken:
-                continue
-            check.now = item.t
+                profile = msgspec.convert(event.data, Profile)
+                for check in self.checks:
+                    check.profile = profile
+        self._tell("on_event", event)
+
+    def _review(self, exchange: Exchange) -> None:
+        # A server may rightly give up on a client that has stopped reading.
+        if not exchange.stalled or exchange.finished:
+            self._tell("review", exchange)
+        if exchange.control:
+            self._each(lambda check: check.docket.answer(exchange))
+
+    def _tell(self, method: str, subject: Item | Exchange) -> None:
+        for check, listener in self._listeners[method]:
             try:
-                if kind == "ready":
-                    check.docket = Docket()
-                    check.boot()
-                check.profile = profile or check.profile
-                check.feed(item)
-                if exchange is not None:
-                    check.review(exchange)
-                    if exchange.control:
-                        check.docket.answer(exchange)
-            except Exception as error:  # A broken check knows nothing; the others still do.
-                self._broken[check] = _failure(error)
-        return exchange
+                listener(subject)
+            except Exception as error:
+                self._give_up(check, error)
+
+    def _each(self, act: Callable[[Check], None]) -> None:
+        for check in self._sound:
+            try:
+                act(check)
+            except Exception as error:
+                self._give_up(check, error)
+
+    def _give_up(self, check: Check, error: Exception) -> None:
+        """A broken check knows nothing; the others still do."""
+        self._broken.setdefault(check, f"the check failed: {type(error).__name__}: {error}")
+        self._subscribe()
+
+    def _subscribe(self) -> None:
+        """Most checks ignore most lines, and calling them all would double a report's time."""
+        self._sound = [check for check in self.checks if check not in self._broken]
+        self._listeners = {
+            method: [
+                (check, getattr(check, method))
+                for check in self._sound
+                if getattr(type(check), method) is not getattr(Check, method)
+            ]
+            for method in ("on_event", "on_sample", "on_start", "review")
+        }
 
     def results(self) -> list[Result]:
         results = []
@@ -97,10 +141,6 @@ class Judge:
                     results += check.results()
                     continue
             except Exception as error:
-                self._broken.setdefault(check, _failure(error))
+                self._give_up(check, error)
             results.append(Result(check.name, Verdict.UNKNOWN, self._broken[check]))
         return results
-
-
-def _failure(error: Exception) -> str:
-    return f"the check failed: {type(error).__name__}: {error}"

@@ -16,7 +16,7 @@ SECRET_NAME = re.compile(rf"{_NAME}$|^(?:--)?token$|(?-i:_(?:KEY|TOKEN))$", re.I
 OWN_WORDS = ("dialect", "cause", "owner", "name", "workload", "command")
 _SECRETS = re.compile(
     r"(?P<lead>\b(?:Bearer|Basic) +(?=[\w.~+/=-]{8})"
-    rf"|(?i:{_NAME})['\"]?(?:=|: ?)|--[\w-]*(?i:{_NAME}) +|\b[A-Z][A-Z_]*_(?:KEY|TOKEN)="
+    rf"|(?i:{_NAME})['\"]?(?:=|: ?)|--[\w-]{{0,60}}(?i:{_NAME}) +|\b[A-Z][A-Z_]*_(?:KEY|TOKEN)="
     r"|--token[ =]+|(?<=://)(?=[^\s/@]+@))"
     r"(?!None\b|null\b|\[redacted\]|Bearer |Basic )"
     r"(?P<secret>\[[^\]]*\]|'[^']+'|\"[^\"]+\"|(?<=://)[^\s/@]+|[^\s,'\")}]+)"

@@ -45,10 +45,11 @@ class Started(Struct, kw_only=True, omit_defaults=True, tag="start", tag_field="
     control: Control | None = None
 
 
-class Ended(Struct, kw_only=True, tag="end", tag_field="event"):
+class Ended(Struct, kw_only=True, omit_defaults=True, tag="end", tag_field="event"):
     id: int
     t: float
     reply: Reply
+    lag: float = 0  # Seconds of its time in which the harness was not listening.
 
 
 Item = Started | Ended | Event | Sample
@@ -114,7 +115,7 @@ class Record:
         decode = msgspec.json.Decoder(kind).decode
         if not (self.folder / name).is_file():
             return
-        with (self.folder / name).open("rb") as file:
+        with (self.folder / name).open("rb", buffering=1 << 20) as file:
             for number, line in enumerate(file, 1):
                 try:
                     yield decode(line)

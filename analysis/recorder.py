@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 from pathlib import Path
 
 import msgspec
@@ -12,6 +13,7 @@ from analysis.privacy import Redactor
 from analysis.record import Ended, Item, RecordError, RunInfo, Started
 from monitors.types import Event, Sample
 
+MAX_LOG_BYTES, RESERVE_BYTES = 1 << 30, 8 << 20
 FILES = {
     Started: record.REQUESTS,
     Ended: record.REQUESTS,
@@ -36,29 +38,55 @@ def write_whole(path: Path, data: bytes) -> None:
 
 
 def write_json(path: Path, value: object) -> None:
-    write_whole(path, msgspec.json.format(msgspec.json.encode(value)) + b"\n")
+    write_whole(path, _as_json(value))
+
+
+def _as_json(value: object) -> bytes:
+    return msgspec.json.format(msgspec.json.encode(value)) + b"\n"
+
+
+def _reserve(folder: Path) -> contextlib.ExitStack:
+    """Room for the run's last lines and its report, in a file with no name, until it is closed."""
+    stack = contextlib.ExitStack()
+    with contextlib.suppress(OSError, AttributeError):
+        size = min(RESERVE_BYTES, shutil.disk_usage(folder).free // 2)
+        handle = os.open(folder, os.O_TMPFILE | os.O_WRONLY)
+        stack.callback(os.close, handle)
+        os.posix_fallocate(handle, 0, size)
+    return stack
 
 
 class Recorder:
     """A failed write is kept in `error` and not raised, as it may happen inside any monitor."""
 
-    def __init__(self, folder: Path, redactor: Redactor) -> None:
+    def __init__(self, folder: Path, info: RunInfo, redactor: Redactor) -> None:
         self.folder, self._redact = folder, redactor
         self.error: RecordError | None = None
+        self._logged = 0
         try:
             folder.mkdir(parents=True, exist_ok=True)
             if any(folder.iterdir()):
                 raise RecordError(f"{folder} is not empty. Give --out a new or empty folder.")
+            # First and in one write, so that there is no moment at which the folder is unreadable.
+            with (folder / record.RUN).open("xb") as file:
+                file.write(_as_json(self._public(info)))
             names = {*FILES.values(), record.SERVER_LOG}
             self._files = {name: (folder / name).open("xb") for name in names}
         except OSError as error:
-            raise RecordError(f"Cannot make the run folder {folder}: {error.strerror}.") from error
+            raise RecordError(
+                f"Cannot make the run folder {folder}: {error.strerror}. Give --out another."
+            ) from error
+        self._reserve = _reserve(folder)
+
+    @property
+    def log_is_full(self) -> bool:
+        return self._logged >= MAX_LOG_BYTES
 
     def describe(self, info: RunInfo) -> None:
         try:
-            write_json(self.folder / record.RUN, self._redact.tree(msgspec.to_builtins(info)))
+            write_json(self.folder / record.RUN, self._public(info))
         except RecordError as error:
-            self.error = self.error or error
+            self._fail(error)
 
     def add(self, item: Item) -> None:
         """Redacts in place, so that live checks see exactly what a later reader will."""
@@ -73,8 +101,10 @@ class Recorder:
             reply.text, reply.reasoning = map(self._redact.known, (reply.text, reply.reasoning))
         self._append(FILES[type(item)], msgspec.json.encode(item))
 
-    def log(self, line: str) -> None:
-        self._append(record.SERVER_LOG, self._redact(line).encode(errors="replace"))
+    def log(self, lines: list[str]) -> None:
+        data = "\n".join(map(self._redact, lines)).encode(errors="replace")
+        self._logged += len(data)
+        self._append(record.SERVER_LOG, data)
 
     def sync(self) -> None:
         """To the disk itself: the machine may go down with its GPU. Slow, but thread-safe."""
@@ -83,6 +113,7 @@ class Recorder:
                 os.fsync(file.fileno())
 
     def close(self) -> None:
+        self._reserve.close()
         for file in self._files.values():
             with contextlib.suppress(OSError):
                 file.close()
@@ -94,4 +125,11 @@ class Recorder:
                 file.write(line + b"\n")
                 file.flush()
         except OSError as error:
-            self.error = self.error or RecordError(f"Cannot write {file.name}: {error.strerror}.")
+            self._fail(RecordError(f"Cannot write {file.name}: {error.strerror}."))
+
+    def _fail(self, error: RecordError) -> None:
+        self.error = self.error or error
+        self._reserve.close()
+
+    def _public(self, info: RunInfo) -> object:
+        return self._redact.tree(msgspec.to_builtins(info))

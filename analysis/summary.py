@@ -1,26 +1,31 @@
 """From a record to its verdict: the contents of `summary.json`."""
 
+import contextlib
+import gc
+from collections.abc import Callable, Iterator
+
 from msgspec import Struct
 
-from analysis.faults import evidence
 from analysis.checks.base import Result, Verdict
 from analysis.checks.hang import ends_in_silence
 from analysis.correlation.result import Correlation
 from analysis.correlation.search import correlate
-from analysis.faults.evidence import Entry
 from analysis.experiment.metrics import Metric
 from analysis.experiment.needs import Needs
 from analysis.experiment.parity import Parity
 from analysis.exposure import Exposure, Tally
+from analysis.faults import evidence
+from analysis.faults.evidence import Entry
+from analysis.faults.incidents import may_be_one, severity
 from analysis.faults.listing import Fault, list_faults
 from analysis.figures import Figure, Meter
-from analysis.faults.incidents import may_be_one, severity
 from analysis.judge import Judge
-from analysis.record import FORMAT, Record
+from analysis.record import FORMAT, Item, Record
 from analysis.wording import counted, fault_name, happened
 from monitors.types import Event
 
 MIN_REQUESTS, MIN_TOKENS = 10, 500
+ROUTINE = ("phase", "profile", "settings")  # Events that are many, and no evidence.
 CORRELATED = 3  # Faults; each takes another reading of the record.
 
 
@@ -77,6 +82,7 @@ class Summary(Struct, kw_only=True):
     monitors: list[MonitorState]
     notes: list[Entry]
     ready: bool  # Whether the server ever took requests.
+    cut_off: bool = False  # The harness or its host died.
     replay: Replayed | None = None
     needs: Needs | None = None
     workaround: str | None = None
@@ -89,36 +95,42 @@ class Summary(Struct, kw_only=True):
         return min(self.faults, key=lambda f: (f.signature != named, severity(f.signature)))
 
 
-def summarise(record: Record) -> Summary:
+def summarise(record: Record, also: Callable[[Item], None] = lambda _: None) -> Summary:
+    """`also` is shown each line, which spares a long record a second reading."""
     info, judge, tally = record.info, Judge(record.info), Tally()
     meter = Meter(info)
     events: list[Event] = []
     judged: list[Event] = []  # While a server was ready and we had not begun to stop it.
     running = False
-    for item in record.items():
-        meter.feed(item, judge.feed(item))
-        tally.feed(item)
-        if isinstance(item, Event):
-            events.append(item)
-            running = item.kind == "ready" or (running and item.kind != "stopping")
-            if running:
-                judged.append(item)
+    with _collecting_rarely():
+        for item in record.items():
+            meter.feed(item, judge.feed(item))
+            tally.feed(item)
+            also(item)
+            if isinstance(item, Event) and item.kind not in ROUTINE:
+                events.append(item)
+                running = item.kind == "ready" or (running and item.kind != "stopping")
+                if running:
+                    judged.append(item)
     checks, first = judge.results(), {event.kind: event for event in reversed(events)}
     faults, ignored, spare = list_faults(judge.findings, evidence.with_twins_owned(judged), record)
-    spare += [event for event in events if event.kind == "leftover"]
-    notes = evidence.notes(spare, info.origin)
+    spare += _unjudged_notes(events, judged)
+    notes = evidence.notes(sorted(spare, key=lambda event: event.t), info.origin)
+    cut_off = running or "stopping" not in first
     if "unusable" in first:  # Its further lines are the server's last words.
         seconds = round(first["unusable"].t - info.origin, 3)
         notes += [Entry(seconds, "log", line) for line in first["unusable"].text.split("\n")[1:]]
     for name, lines in record.damaged.items():
         words = f"{len(lines)} unreadable lines of {name} were skipped, from line {min(lines)}."
         notes.append(Entry(0, "harness", words))
-    if running:
+    if cut_off:
         notes.append(Entry(0, "harness", "The record ends abruptly: the harness or its host died."))
 
-    doubt = None if faults else _doubt(record, tally, checks, first, running)
+    doubt = None if faults else _doubt(record, tally, checks, first, cut_off)
     verdict = "fault" if faults else "inconclusive" if doubt else "clean"
     exposure = tally.exposure(clean=verdict == "clean" and not ignored)
+    if bottleneck := _bottleneck(exposure):
+        notes.insert(0, Entry(0, "harness", bottleneck))
     monitors = {
         str(e.data.get("name")): (bool(e.data.get("working")), e.text)
         for e in events
@@ -145,6 +157,34 @@ def summarise(record: Record) -> Summary:
         monitors=[MonitorState(name, *state) for name, state in sorted(monitors.items())],
         notes=notes,
         ready="ready" in first and "unusable" not in first,
+        cut_off=cut_off,
+    )
+
+
+@contextlib.contextmanager
+def _collecting_rarely() -> Iterator[None]:
+    """Lines come and go by the million, and looking for cycles would take a fifth of the time."""
+    usual = gc.get_threshold()
+    gc.set_threshold(100_000)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*usual)
+
+
+def _unjudged_notes(events: list[Event], judged: list[Event]) -> list[Event]:
+    """Of a server that was loading or stopping: what stayed of it, and what we missed."""
+    known = set(map(id, judged))
+    return [e for e in events if e.kind in ("leftover", "gap") and id(e) not in known]
+
+
+def _bottleneck(exposure: Exposure) -> str | None:
+    if exposure.bottleneck_seconds < max(2, exposure.seconds / 10):
+        return None
+    return (
+        f"The harness itself was the bottleneck for {exposure.bottleneck_seconds:,.0f} of "
+        f"{exposure.seconds:,.0f} s, so the speeds are not the server's, and it had less load than "
+        "it could take. Give the harness a core of its own."
     )
 
 
@@ -170,6 +210,8 @@ def _doubt(
     """Why a run without a fault cannot be called clean, if it cannot."""
     if "unusable" in first:
         return first["unusable"].text.partition("\n")[0]
+    if "abandoned" in first:
+        return first["abandoned"].text
     if "ready" not in first:
         return "the run ended before the server was ready"
     if record.info.command == "watch":

@@ -41,6 +41,8 @@ class MonitorGroup:
             await monitor.run()
         except Exception as error:
             self.report(monitor.name, False, f"stopped in mid-run: {_reason(error)}")
+            words = f"The {monitor.name} monitor stopped: {_reason(error)}."
+            self._sink(Event("harness", "gap", words))
 
 
 def _reason(error: Exception) -> str:

@@ -1,7 +1,6 @@
 """The Prometheus monitor: each server's names in one vocabulary, and restarts that they betray."""
 
 import asyncio
-import math
 from collections import defaultdict
 from collections.abc import Awaitable, Callable
 
@@ -49,7 +48,7 @@ def parse(text: str) -> tuple[dict[str, float], settings.Settings]:
             continue
         if name == "cache_config_info":
             stated = settings.from_labels(sample.labels)
-        elif math.isfinite(sample.value):
+        elif abs(sample.value) < 1e18:  # And not NaN.
             series[name].append(sample.value)
     values = {}
     for meaning, names in (NAMES | {"started": "process_start_time_seconds"}).items():

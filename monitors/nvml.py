@@ -20,6 +20,10 @@ XID_EVENT = 8
 THROTTLES = {0x8: "hardware slowdown", 0x20: "heat", 0x40: "critical heat", 0x80: "power brake"}
 
 
+class BlockedError(UnavailableError):
+    """Its thread is left behind."""
+
+
 @dataclass(frozen=True)
 class Gpu:
     index: int
@@ -45,7 +49,7 @@ async def _call(function: Callable[[], T]) -> T:
         async with asyncio.timeout(CALL_TIMEOUT):
             return await asyncio.wrap_future(result)
     except TimeoutError:
-        raise UnavailableError(f"an NVML call did not return within {CALL_TIMEOUT} s") from None
+        raise BlockedError(f"an NVML call did not return within {CALL_TIMEOUT} s") from None
     except pynvml.NVMLError as error:
         raise UnavailableError(str(error)) from error
 
@@ -120,6 +124,13 @@ class Nvml:
         self._last: dict[str, dict[str, float]] = {}
 
     async def open(self) -> str:
+        try:
+            return await self._open()
+        except BlockedError as error:  # Unlike a missing driver, this may be the fault itself.
+            self._sink(Event("nvml", "gap", f"The GPU driver may be stuck: {error}."))
+            raise
+
+    async def _open(self) -> str:
         self.gpus = await _call(_list_gpus)
         if not self.gpus:
             raise UnavailableError("NVML shows no GPU")

@@ -27,11 +27,12 @@ def _inverse(value: object) -> bool | None:
 
 
 def _count(value: object) -> int | None:
-    return value if type(value) is int and value > 0 else None
+    return value if type(value) is int and 0 < value < 1 << 40 else None
 
 
 def _name(value: object) -> str | None:
-    return value.removeprefix("torch.") if isinstance(value, str) and value != "auto" else None
+    stated = isinstance(value, str) and value != "auto"
+    return str(value).removeprefix("torch.")[:500] if stated else None
 
 
 _MEANINGS: tuple[tuple[str, Callable[[object], object], str], ...] = (
@@ -72,25 +73,35 @@ _PHRASES: tuple[tuple[str, re.Pattern[str], Callable[[str], object]], ...] = tup
         ("version", r"LLM engine \(v([^)]+)\)", str),
         ("version", r"^build(?:_info)?: (b?\d+\S*)", str),
         ("version", r"Listening on \S+ \(version ([^)]+)\)", str),
-        ("max_context", r"Using max model len (\d+)", int),
-        ("max_context", r"\bn_ctx_(?:slot|seq|per_seq) *= (\d+)", int),
-        ("max_context", r"new slot, n_ctx = (\d+)", int),
-        ("prompt_cache_mib", r"prompt cache is enabled, size limit: (\d+) MiB", int),
+        ("max_context", r"Using max model len (\d{1,12})", int),
+        ("max_context", r"\bn_ctx_(?:slot|seq|per_seq) *= (\d{1,12})", int),
+        ("max_context", r"new slot, n_ctx = (\d{1,12})", int),
+        ("prompt_cache_mib", r"prompt cache is enabled, size limit: (\d{1,12}) MiB", int),
         ("prompt_cache_mib", r"prompt cache is (disabled)", lambda _: 0),
         ("prompt_cache_mib", r"prompt cache is enabled, size limit: (no limit)", lambda _: 1 << 30),
-        ("cache_tokens", r"KV cache size: ([\d,]+) tokens", lambda n: int(n.replace(",", ""))),
-        ("max_sequences", r"\bn_slots = (\d+)", int),
-        ("prefill_chunk", r"Chunked prefill is enabled with max_num_batched_tokens=(\d+)", int),
-        ("prefill_chunk", r"llama_(?:context|new_context_with_model): n_batch *= (\d+)", int),
-        ("block_size", r"Setting (?:attention|kv cache) block size to (\d+)", int),
+        (
+            "cache_tokens",
+            r"KV cache size: (\d[\d,]{0,15}) tokens",
+            lambda n: int(n.replace(",", "")),
+        ),
+        ("max_sequences", r"\bn_slots = (\d{1,12})", int),
+        (
+            "prefill_chunk",
+            r"Chunked prefill is enabled with max_num_batched_tokens=(\d{1,12})",
+            int,
+        ),
+        ("prefill_chunk", r"llama_(?:context|new_context_with_model): n_batch *= (\d{1,12})", int),
+        ("block_size", r"Setting (?:attention|kv cache) block size to (\d{1,12})", int),
         ("quantization", r"(?:print_info: file type|print_meta: model ftype) *= (.+)", str),
         ("async_scheduling", r"Asynchronous scheduling is (enabled|disabled)", "enabled".__eq__),
         ("async_scheduling", r"Async scheduling\b.{0,120}(will be|is) disabled", lambda _: False),
         ("async_scheduling", r"Overlap scheduler (?:is|will be) (disabled)", lambda _: False),
     )
 )
-_RUNNER = re.compile(r'msg="starting (?:llama[- ]server|runner)".* (?:-c|--ctx-size) (\d+)')
-_PARALLEL = re.compile(r" (?:-np|--parallel) ([1-9]\d*)")
+_RUNNER = re.compile(r'msg="starting (?:llama[- ]server|runner)".* (?:-c|--ctx-size) (\d{1,12})')
+_PARALLEL = re.compile(r" (?:-np|--parallel) ([1-9]\d{0,5})")
+# No other line states a setting.
+STATEMENTS = (_PAIR, _RUNNER, *(pattern for _, pattern, _ in _PHRASES))
 
 
 def _literal(text: str) -> object:
@@ -142,7 +153,7 @@ def from_document(document: object) -> Settings:
     """From the JSON of `/server_info`, `/props`, `/version` and the like."""
     found = _translate(list(_leaves(document)))
     match document:
-        case {"default_generation_settings": {"n_ctx": int(per_slot)}} if per_slot > 0:
+        case {"default_generation_settings": {"n_ctx": int(per_slot)}} if _count(per_slot):
             found["max_context"] = per_slot
     return found
 

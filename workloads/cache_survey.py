@@ -6,8 +6,8 @@ from random import Random
 
 from msgspec.structs import replace
 
-from workloads.kit import probes
 from workloads.client.dialects import DIALECTS
+from workloads.kit import probes
 from workloads.types import PROBE, Outcome, Profile, Reply, Request, Script
 
 SHORTEST = 48

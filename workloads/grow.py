@@ -1,7 +1,7 @@
 """One conversation alone, with 1,000-token replies at temperature 0.7."""
 
-from workloads.kit.conversation import Conversation
 from workloads.client.dialects import DIALECTS
+from workloads.kit.conversation import Conversation
 from workloads.text import prompts
 from workloads.text.words import fill
 from workloads.types import Plan, Script, Waves

@@ -7,10 +7,10 @@ from random import Random
 
 from msgspec.structs import replace
 
-from workloads.kit import probes
-from workloads.client.http import Client
-from workloads.kit.conversation import MESSAGE_TOKENS
 from workloads.client.dialects import DIALECTS, recognise
+from workloads.client.http import Client
+from workloads.kit import probes
+from workloads.kit.conversation import MESSAGE_TOKENS
 from workloads.text.prose import filler
 from workloads.text.toolbox import TOOLS
 from workloads.types import PROBE, Json, Outcome, Profile, Reply, Request, Script
@@ -22,6 +22,7 @@ LIMIT_FIELDS = ("max_model_len", "context_length", "context_window", "max_contex
 STATED_LIMIT = re.compile(
     r"(?:context (?:length|size|window)|max_model_len)\D{0,24}(\d{3,8})", re.I
 )
+LONGEST_CONTEXT = 1 << 25  # A greater limit stands for none.
 QUICK_SECONDS = 0.5
 ALTERNATIVES = (10, 5, 1)  # The `top_logprobs` to try.
 NO_REASONING: tuple[Json, ...] = (
@@ -36,13 +37,13 @@ async def identify(client: Client, served_model: str | None) -> Profile:
     listing = await client.get_json("/v1/models")
     entries = listing.get("data") if isinstance(listing, dict) else listing
     models = [m for m in entries if isinstance(m, dict)] if isinstance(entries, list) else []
-    names = [str(model["id"]) for model in models if "id" in model]
+    names = [str(model["id"])[:1000] for model in models[:1000] if "id" in model]
     name = served_model or next((n for n in names if "embed" not in n.lower()), "default")
     model = next((m for m in models if m.get("id") == name), models[0] if models else {})
     (_, front_page), (_, metrics) = await client.get("/"), await client.get("/metrics")
-    limits = [model[key] for key in LIMIT_FIELDS if isinstance(model.get(key), int)]
+    limits = [model[key] for key in LIMIT_FIELDS if type(model.get(key)) is int]
     dialect = recognise(model.get("owned_by"), front_page, metrics)
-    limit = next((limit for limit in limits if limit > 0), None)
+    limit = next((limit for limit in limits if 0 < limit <= LONGEST_CONTEXT), None)
     return Profile(dialect=dialect.name, model=name, models=names, context_limit=limit)
 
 

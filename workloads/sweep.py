@@ -2,8 +2,8 @@
 
 from random import Random
 
-from workloads.kit import probes
 from workloads.client.dialects import DIALECTS
+from workloads.kit import probes
 from workloads.kit.ruler import Ruler
 from workloads.types import Plan, Script, Waves
 

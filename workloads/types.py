@@ -96,6 +96,8 @@ class Reply(Struct, kw_only=True, omit_defaults=True):
     @property
     def said(self) -> str:
         """All output: reasoning, text and tool calls."""
+        if not self.tool_calls:
+            return self.reasoning + self.text
         calls = "".join(f"{call.name}{call.arguments}" for call in self.tool_calls)
         return f"{self.reasoning}{self.text}{calls}"
 

@@ -7,12 +7,11 @@ the server's counters are too slow to show one request, it is a long stretch of 
 from collections import deque
 from statistics import median
 
-from analysis.weighing.aftermath import Aftermath, Scope
-from analysis.weighing.change_point import Drafts, onset
 from analysis.checks.base import CROWDED, Check, Finding, Verdict
 from analysis.exchanges import Exchange
+from analysis.weighing.aftermath import Aftermath, Scope
+from analysis.weighing.change_point import Drafts, onset
 from analysis.weighing.inquiry import Inquiry, Urgency, again, ask
-from analysis.record import Item
 from monitors.types import Sample
 from workloads.types import CANARY
 
@@ -84,11 +83,11 @@ class Acceptance(Check):
             Aftermath(Scope.EVERYONE, TRIES, TRIES),
         )
 
-    def feed(self, item: Item) -> None:
-        if not isinstance(item, Sample) or item.source not in ("metrics", "acceptance"):
+    def on_sample(self, sample: Sample) -> None:
+        if sample.source not in ("metrics", "acceptance"):
             return
-        values, counted = item.values, {"accepted", "drafted"} <= item.values.keys()
-        if item.source == "metrics" and counted:
+        values, counted = sample.values, {"accepted", "drafted"} <= sample.values.keys()
+        if sample.source == "metrics" and counted:
             now = values["accepted"], values["drafted"]
             last, self._counters = self._counters or now, now
             self._add(now[0] - last[0], now[1] - last[1])
@@ -96,14 +95,14 @@ class Acceptance(Check):
             return  # The log would count the same drafts again.
         elif counted:
             self._add(values["accepted"], values["drafted"])
-        elif item.source == "acceptance":
+        elif sample.source == "acceptance":
             self._add_gauge(values.get("mean_length"), values.get("rate"))
         elif values.get("generated_tokens", 0) >= self._generated + 50:  # Idle, a gauge is stale.
             self._generated = values["generated_tokens"]
             self._add_gauge(values.get("accept_length"), None)
         else:
             return
-        self._read_at = item.t
+        self._read_at = sample.t
 
     def _add_gauge(self, length: float | None, rate: float | None) -> None:
         """A length counts the token that needs no draft, and is 0 until something has run."""

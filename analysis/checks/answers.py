@@ -1,10 +1,12 @@
 """`empty`, `degenerate` and `wrong_answer`: a bad reply, where the model can give a good one."""
 
-from analysis.weighing import garbage
 from analysis.checks.bad_reply import BadReply
 from analysis.checks.base import quoted
 from analysis.exchanges import Exchange
+from analysis.weighing import garbage
 from workloads.kit import probes
+
+_NOT_ALNUM = bytes(code for code in range(128) if not chr(code).isalnum())
 
 
 class Empty(BadReply):
@@ -95,8 +97,8 @@ class WrongAnswer(BadReply):
 
 def _recalls(exchange: Exchange) -> bool:
     """Whatever the model does to its case and its hyphens."""
-    expected, said = (
-        "".join(filter(str.isalnum, text)).lower()
-        for text in (exchange.request.expect, probes.answer_of(exchange.reply))
-    )
-    return expected in said
+    return _bare(exchange.request.expect) in _bare(probes.answer_of(exchange.reply))
+
+
+def _bare(text: str) -> bytes:
+    return text.encode("ascii", "ignore").translate(None, _NOT_ALNUM).lower()

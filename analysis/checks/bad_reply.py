@@ -6,10 +6,10 @@ from msgspec.structs import replace
 
 from analysis.checks.base import Check, Verdict, quoted
 from analysis.exchanges import Exchange
-from analysis.weighing.inquiry import Inquiry, Steps, Urgency, again, ask, uncached
-from analysis.record import RunInfo
-from analysis.weighing.sides import side_by_side
 from analysis.faults.strikes import MOST_STRIKES
+from analysis.record import RunInfo
+from analysis.weighing.inquiry import Inquiry, Steps, Urgency, again, ask, uncached
+from analysis.weighing.sides import side_by_side
 from analysis.weighing.suspicion import Ledger, Weight, weigh
 from workloads.kit import probes
 from workloads.types import CANARY, Request

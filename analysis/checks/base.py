@@ -7,12 +7,13 @@ from enum import StrEnum
 
 from msgspec import Struct
 
-from analysis.weighing.aftermath import Aftermath, Shows, follow_up
 from analysis.exchanges import Exchange
+from analysis.record import RunInfo, Started
+from analysis.weighing.aftermath import Aftermath, Shows, follow_up
 from analysis.weighing.inquiry import Docket, Urgency
-from analysis.record import Item, RunInfo
 from analysis.weighing.sides import Sides
 from monitors.logs.lines import ESCAPES
+from monitors.types import Event, Sample
 from workloads.types import Profile
 
 _VARYING = re.compile(r"0x[0-9a-fA-F_]+|\b(?=[a-f-]*\d)[0-9a-f-]{8,}\b|\d+(?:\.\d+)?")
@@ -67,29 +68,49 @@ def quoted(text: str, start: int = 0) -> str:
     return f"“{'…' * (start > 0)}{part}{'…' * (len(text) > start + EXCERPT)}”"
 
 
+@dataclass
+class Moment:
+    """The time of the record's latest line, which all checks share."""
+
+    t: float = 0
+
+
 class Check:
-    """Override `review` to see each exchange, or `feed` to see every line of the record."""
+    """Override `review` to see each exchange, and the `on_` methods for the other lines."""
 
     name: str  # Up to a slash, it is also the kind of fault that the check reports.
 
     def __init__(self, info: RunInfo) -> None:
         self.info = info
-        self.profile = Profile()  # The judge keeps both up to date.
-        self.now = 0.0
+        self.profile, self.moment = Profile(), Moment()  # The judge keeps both up to date.
         self.findings: list[Finding] = []
         self.docket = Docket()
         self._followed: set[str] = set()
         self._suspects: defaultdict[str, dict[int, float]] = defaultdict(dict)  # By signature.
         self.boot()
 
-    def feed(self, item: Item) -> None:
-        """A line of the record."""
+    @property
+    def now(self) -> float:
+        return self.moment.t
+
+    def on_event(self, event: Event) -> None:
+        """A monitor, or the harness, has something to say."""
+
+    def on_sample(self, sample: Sample) -> None:
+        """A monitor has taken a reading."""
+
+    def on_start(self, started: Started) -> None:
+        """A request is being sent."""
 
     def review(self, exchange: Exchange) -> None:
         """A request has ended, however it did."""
 
     def boot(self) -> None:
         """Set up what holds for one boot of the server only."""
+
+    def reboot(self) -> None:
+        self.docket = Docket()
+        self.boot()
 
     def finish(self) -> None:
         """The record has ended: settle whatever was waiting for more."""

@@ -2,9 +2,9 @@
 
 from msgspec.structs import replace
 
-from analysis.weighing.aftermath import Aftermath
 from analysis.checks.base import CROWDED, Check, Verdict
 from analysis.exchanges import Exchange
+from analysis.weighing.aftermath import Aftermath
 from analysis.weighing.inquiry import Inquiry, Urgency, again, ask
 from workloads.kit import probes
 

@@ -3,14 +3,16 @@
 import re
 
 from analysis.checks.base import Check, Finding, Verdict, generalise
-from analysis.record import Ended, Item, RunInfo
+from analysis.exchanges import Exchange
+from analysis.record import RunInfo
 from monitors.logs.fatal_rules import ANNOUNCEMENTS, CUDA_CAUSES
 from monitors.ownership import OURS
 from monitors.types import Event
-from workloads.types import Outcome, Reply
+from workloads.types import Outcome
 
 # What names a crash, from the least telling to the most.
 PORT, EXIT, ANNOUNCED, SIGNAL_LOGGED, SIGNAL_SEEN, KERNEL, LOGGED = range(7)
+WITNESSES = ("endpoint", "processes", "engine log")
 RESTART_ECHO = 15  # Seconds after a known restart in which the metrics will show it too.
 _ORIGIN = re.compile(r"^\S*/([\w.-]+):\d+:")
 
@@ -36,13 +38,10 @@ class Crash(Check):
         self._restart_known_until = 0.0
         self._cause: Event | None = None  # An error in the log that may or may not prove fatal.
 
-    def feed(self, item: Item) -> None:
-        if isinstance(item, Ended):
-            self._feed_reply(item.t, item.reply)
-        elif isinstance(item, Event):
-            self._feed_event(item)
-
-    def _feed_reply(self, t: float, reply: Reply) -> None:
+    def review(self, exchange: Exchange) -> None:
+        if exchange.completed:
+            return
+        t, reply = exchange.ended, exchange.reply
         said = reply.error or ""
         if reply.outcome is Outcome.UNREACHABLE:
             self._add(t, "The server's port refused a connection.", "port closed", PORT)
@@ -50,28 +49,24 @@ class Crash(Check):
             # Ollama restarts a dead runner by itself, so its port never closes.
             self._add(t, f"The server says: {said[:300]}", "engine died", EXIT)
 
-    def _feed_event(self, item: Event) -> None:
-        if item.kind == "monitor" and item.data.get("name") in (
-            "endpoint",
-            "processes",
-            "engine log",
-        ):
-            self._watched |= bool(item.data.get("working"))
-        elif item.kind == "exit":
-            how = str(item.data.get("how", "exit"))
-            self._add(item.t, item.text, how, SIGNAL_SEEN if how.startswith("SIG") else EXIT)
-        elif item.kind == "down":
-            self._add(item.t, item.text, "port closed", PORT)
+    def on_event(self, event: Event) -> None:
+        if event.kind == "monitor" and event.data.get("name") in WITNESSES:
+            self._watched |= bool(event.data.get("working"))
+        elif event.kind == "exit":
+            how = str(event.data.get("how", "exit"))
+            self._add(event.t, event.text, how, SIGNAL_SEEN if how.startswith("SIG") else EXIT)
+        elif event.kind == "down":
+            self._add(event.t, event.text, "port closed", PORT)
             self._restart_known_until = float("inf")
-        elif item.kind == "up":
-            self._restart_known_until = item.t + RESTART_ECHO
-        elif item.kind == "restart" and item.t > self._restart_known_until:
-            self._add(item.t, f"The server restarted. {item.text}", "restart", PORT)
-        elif item.kind in ("oom_kill", "segfault") and item.data.get("owner") == OURS:
-            self._add(item.t, str(item.data.get("meaning")), item.kind, KERNEL)
-        elif item.kind == "fatal":
-            self._cause = item
-            if item.data.get("deadly"):
+        elif event.kind == "up":
+            self._restart_known_until = event.t + RESTART_ECHO
+        elif event.kind == "restart" and event.t > self._restart_known_until:
+            self._add(event.t, f"The server restarted. {event.text}", "restart", PORT)
+        elif event.kind in ("oom_kill", "segfault") and event.data.get("owner") == OURS:
+            self._add(event.t, str(event.data.get("meaning")), event.kind, KERNEL)
+        elif event.kind == "fatal":
+            self._cause = event
+            if event.data.get("deadly"):
                 self._add_cause()
 
     def _add(self, t: float, summary: str, signature: str, weight: int) -> None:

@@ -9,11 +9,11 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from analysis.checks.base import CROWDED, Check, Result, Verdict, quoted
-from analysis.weighing.comparison import compare, parting
 from analysis.exchanges import Exchange
+from analysis.record import RunInfo
+from analysis.weighing.comparison import compare, parting
 from analysis.weighing.inquiry import Inquiry, Urgency, ask, uncached
 from analysis.weighing.noise import ENOUGH, KEPT, Noise, Reading, Way
-from analysis.record import RunInfo
 from analysis.weighing.sides import Sides, side_by_side
 from workloads.kit import probes
 
@@ -157,9 +157,10 @@ class Divergence(Check):
                 self._compare(Way.DECODE, subject, control, count)
 
     def _compare(self, way: Way, subject: Exchange, reference: Exchange, skip: int = 0) -> None:
-        positions = compare(subject.reply, reference.reply, skip).positions
         if not subject.reply.tokens and not reference.reply.tokens:
             self._compare_texts(way, subject, reference)
+            return
+        positions = compare(subject.reply, reference.reply, skip).positions
         if (reading := self._noise.read(way, subject.key, positions)) is None:
             return
         stale = reference is subject.first and way not in (Way.STEADY, Way.RERUN)
@@ -245,11 +246,13 @@ class Divergence(Check):
         partings[subject.key] = parting(*texts)
         if len(partings) > KEPT:
             del partings[next(iter(partings))]
+        if partings[subject.key] is None:
+            return
         recent = list(partings.values())[-EARLY_PROMPTS:]
         early = sum(at is not None and at < EARLY_CHARS for at in recent)
         steady = Counter(at is None for at in self._partings[Way.STEADY].values())
         repeatable = steady[True] >= ENOUGH and not steady[False]
-        if repeatable and early >= EARLY_SHARE * EARLY_PROMPTS and recent[-1] is not None:
+        if repeatable and early >= EARLY_SHARE * EARLY_PROMPTS:
             how, against = WORDS[way]
             words = (
                 f"{early} of the last {len(recent)} replies {how} differ from {against} from the "

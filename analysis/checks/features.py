@@ -5,10 +5,10 @@ import json
 from msgspec.structs import replace
 
 from analysis.checks.base import Check, Verdict, quoted
-from analysis.weighing.comparison import parting
 from analysis.exchanges import Exchange
-from analysis.weighing.inquiry import Inquiry, Urgency, again, ask
 from analysis.record import RunInfo
+from analysis.weighing.comparison import parting
+from analysis.weighing.inquiry import Inquiry, Urgency, again, ask
 from analysis.weighing.sides import side_by_side
 from workloads.kit import probes
 from workloads.types import Reply

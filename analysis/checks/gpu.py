@@ -4,11 +4,11 @@ from collections import deque
 
 from analysis.checks.base import Check, Finding, Verdict
 from analysis.checks.crash import fatal_signature
-from analysis.record import Item, RunInfo
+from analysis.record import RunInfo
 from monitors import xid
 from monitors.logs.fatal_rules import CUDA_CAUSES
 from monitors.ownership import OURS, UNCLEAR
-from monitors.types import Event
+from monitors.types import Event, Sample
 
 GPU_KINDS = ("xid", "sxid", "bus_lost", "amdgpu", "ecc")
 TWIN_SECONDS = 1.5
@@ -32,32 +32,34 @@ class Gpu(Check):
         self._from_nvml: deque[Event] = deque()
         self._unclear = 0
 
-    def feed(self, item: Item) -> None:
-        while self._from_nvml and item.t > self._from_nvml[0].t + TWIN_SECONDS:
-            self._settle(self._from_nvml.popleft())
-        if not isinstance(item, Event):
-            return
-        if item.kind == "monitor" and (name := item.data.get("name")) in ("kernel log", "NVML"):
+    def on_sample(self, sample: Sample) -> None:
+        self._settle(self.now - TWIN_SECONDS)
+
+    def on_event(self, event: Event) -> None:
+        self._settle(self.now - TWIN_SECONDS)
+        if event.kind == "monitor" and (name := event.data.get("name")) in ("kernel log", "NVML"):
             its_host = name == "kernel log" and self.info.options.get("kernel_log_cmd")
-            if item.data.get("working") and (its_host or not self.info.remote):
+            if event.data.get("working") and (its_host or not self.info.remote):
                 self._sources.add(name)
             else:
                 self._sources.discard(name)
-        elif item.kind in GPU_KINDS and item.source == "nvml":
-            self._from_nvml.append(item)
-        elif item.kind in GPU_KINDS:
-            self._from_kernel.append(item)
-            self._judge(item)
-        elif item.kind == "fatal" and item.data.get("cause") in CUDA_CAUSES:
-            self._add(item, f"The server logged: {item.text}", fatal_signature(item), FOLLOW_UP)
+        elif event.kind in GPU_KINDS and event.source == "nvml":
+            self._from_nvml.append(event)
+        elif event.kind in GPU_KINDS:
+            self._from_kernel.append(event)
+            self._judge(event)
+        elif event.kind == "fatal" and event.data.get("cause") in CUDA_CAUSES:
+            self._add(event, f"The server logged: {event.text}", fatal_signature(event), FOLLOW_UP)
 
     def finish(self) -> None:
-        while self._from_nvml:
-            self._settle(self._from_nvml.popleft())
+        self._settle(float("inf"))
 
-    def _settle(self, event: Event) -> None:
-        if not any(are_twins(kernel, event) for kernel in self._from_kernel):
-            self._judge(event)
+    def _settle(self, before: float) -> None:
+        """NVML's events wait for the kernel's line, which names the process."""
+        while self._from_nvml and self._from_nvml[0].t < before:
+            event = self._from_nvml.popleft()
+            if not any(are_twins(kernel, event) for kernel in self._from_kernel):
+                self._judge(event)
 
     def _judge(self, event: Event) -> None:
         code = event.data.get("xid") if event.kind == "xid" else None

@@ -2,10 +2,10 @@
 deadline grows with the work that the server has been given."""
 
 from analysis.checks.base import Check, Finding, Verdict
+from analysis.exchanges import Exchange
+from analysis.record import RunInfo, Started
 from analysis.weighing.prefill_cost import PrefillCost
-from analysis.record import Ended, Item, RunInfo, Started
-from monitors.types import Sample
-from workloads.types import Outcome
+from monitors.types import Event, Sample
 
 BASE_SECONDS = 30.0
 FIRST_REPLY_SECONDS = 300.0  # Some servers load the model at the first request.
@@ -45,23 +45,31 @@ class Hang(Check):
         self._endpoint_heard: float | None = None
         self._prefill = PrefillCost()
 
-    def feed(self, item: Item) -> None:
-        if isinstance(item, Started | Ended):
-            self._prefill.feed(item, self.profile.prefill_rate)
-            if isinstance(item, Ended):
-                self._answered |= item.reply.outcome is Outcome.COMPLETED
-            elif item.t > self._last_request + UNLOADED_SECONDS and not self._last:
-                self._answered = False
-            self._last_request = item.t
-        elif isinstance(item, Sample) and item.source == "process":
-            self._busy = item.values.get("cpu_percent", 0) > 50
-            self._stopped = item.values.get("stopped", 0) > 0
-        elif isinstance(item, Sample) and item.source == "metrics":
-            self._feed_metrics(item)
-        elif isinstance(item, Sample) and item.source == "traffic":
-            self._feed_traffic(item)
-        elif isinstance(item, Sample) and item.source == "endpoint":
-            self._feed_endpoint(item)
+    def on_start(self, started: Started) -> None:
+        if started.t > self._last_request + UNLOADED_SECONDS and not self._last:
+            self._answered = False
+        self._last_request = started.t
+
+    def review(self, exchange: Exchange) -> None:
+        self._prefill.learn(exchange, self.profile.prefill_rate)
+        self._answered |= exchange.completed
+        self._last_request = exchange.ended
+
+    def on_event(self, event: Event) -> None:
+        if event.kind == "stall":  # Nobody was listening, so the silence proves nothing.
+            self._counters_moved = event.t
+            self._endpoint_heard = self._endpoint_heard and event.t
+
+    def on_sample(self, sample: Sample) -> None:
+        if sample.source == "process":
+            self._busy = sample.values.get("cpu_percent", 0) > 50
+            self._stopped = sample.values.get("stopped", 0) > 0
+        elif sample.source == "metrics":
+            self._feed_metrics(sample)
+        elif sample.source == "traffic":
+            self._feed_traffic(sample)
+        elif sample.source == "endpoint":
+            self._feed_endpoint(sample)
 
     def deadline(self, load: dict[str, float]) -> float:
         if self._stopped:  # A process that is not running is not prefilling.

@@ -2,10 +2,11 @@
 
 import math
 import re
+from collections import OrderedDict
 
 from analysis.checks.base import Check, Verdict, quoted
 from analysis.exchanges import Exchange
-from analysis.record import Item, RunInfo, Started
+from analysis.record import RunInfo, Started
 from workloads.text import codewords
 
 REMEMBERED = 2000
@@ -18,18 +19,18 @@ class Leak(Check):
 
     def __init__(self, info: RunInfo) -> None:
         super().__init__(info)
-        self._planted: dict[str, int] = {}  # The last request that held each.
+        self._planted = OrderedDict[str, int]()  # The last request that held each.
         self._strangers: dict[str, None] = {}  # Words that replies have had, and not as their own.
         self._expected = 0.0
         self._leaked: set[str] = set()
         self._judged = 0
 
-    def feed(self, item: Item) -> None:
-        if isinstance(item, Started) and (word := item.request.code_word):
+    def on_start(self, started: Started) -> None:
+        if word := started.request.code_word:
             self._planted.pop(word, None)
-            self._planted[word] = item.id
+            self._planted[word] = started.id
             if len(self._planted) > REMEMBERED:
-                del self._planted[next(iter(self._planted))]
+                self._planted.popitem(last=False)
 
     def _foreign(self, exchange: Exchange) -> list[str]:
         request, said = exchange.request, exchange.reply.said
@@ -42,7 +43,10 @@ class Leak(Check):
         return any(word in self._planted for word in self._foreign(exchange))
 
     def review(self, exchange: Exchange) -> None:
-        self._judged += bool(exchange.reply.said and len(self._planted) > 1)
+        said = exchange.reply.said
+        self._judged += bool(said and len(self._planted) > 1)
+        if "-" not in said:
+            return
         for word in self._foreign(exchange):
             if word not in self._strangers:
                 self._expected += len(self._planted) / codewords.COUNT

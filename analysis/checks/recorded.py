@@ -6,7 +6,7 @@ Nothing named in a run folder is ever executed, so those checks run live only.
 import msgspec
 
 from analysis.checks.base import Check, Finding, Result
-from analysis.record import Item, RunInfo
+from analysis.record import RunInfo
 from monitors.types import Event
 
 SOURCE = "check"
@@ -28,20 +28,20 @@ class Recorded(Check):
         super().__init__(info)
         self._results: dict[str, Result] = {}
 
-    def feed(self, item: Item) -> None:
-        if not isinstance(item, Event) or item.source != SOURCE:
+    def on_event(self, event: Event) -> None:
+        if event.source != SOURCE:
             return
-        if item.kind == "result":
-            result = msgspec.convert(item.data, Result)
+        if event.kind == "result":
+            result = msgspec.convert(event.data, Result)
             self._results[result.name] = result
         else:
-            request = item.data.get("request")
+            request = event.data.get("request")
             self.findings.append(
                 Finding(
-                    kind=str(item.data.get("kind")),
-                    t=item.t,
-                    summary=item.text,
-                    signature=str(item.data.get("signature")),
+                    kind=str(event.data.get("kind")),
+                    t=event.t,
+                    summary=event.text,
+                    signature=str(event.data.get("signature")),
                     request=request if isinstance(request, int) else None,
                 )
             )

@@ -6,11 +6,10 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from analysis.weighing.aftermath import Aftermath, Scope
 from analysis.checks.base import CROWDED, Check, Verdict
 from analysis.exchanges import Exchange
+from analysis.weighing.aftermath import Aftermath, Scope
 from analysis.weighing.inquiry import Inquiry, Probe, Steps, Urgency, again, ask
-from analysis.record import Item
 from monitors.types import Event
 from workloads.kit import probes
 from workloads.types import CANARY, Profile, Request
@@ -130,8 +129,8 @@ class Memory(Check):
         self._tried = self.now
         self._crowded = self._reported = False
 
-    def feed(self, item: Item) -> None:
-        if isinstance(item, Event) and item.kind == "closing":
+    def on_event(self, event: Event) -> None:
+        if event.kind == "closing":
             self._try()
 
     def _mark(self, idle: Exchange) -> Mark:

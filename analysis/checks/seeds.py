@@ -3,10 +3,10 @@
 from msgspec.structs import replace
 
 from analysis.checks.base import CROWDED, Check, Verdict, quoted
-from analysis.weighing.comparison import compare, odds_at, parting
 from analysis.exchanges import Exchange
-from analysis.weighing.inquiry import Inquiry, Urgency, again, ask
 from analysis.record import RunInfo
+from analysis.weighing.comparison import compare, odds_at, parting
+from analysis.weighing.inquiry import Inquiry, Urgency, again, ask
 from analysis.weighing.sides import side_by_side
 
 CHANCE = 0.01  # A pair counts if its rounding noise would flip a draw less often than this.

@@ -5,11 +5,10 @@ from statistics import median
 
 from msgspec.structs import replace
 
-from analysis.weighing.aftermath import Aftermath, Scope
 from analysis.checks.base import CROWDED, Check, Verdict
 from analysis.exchanges import Exchange
+from analysis.weighing.aftermath import Aftermath, Scope
 from analysis.weighing.inquiry import Inquiry, Probe, Urgency, again, ask
-from analysis.record import Item
 from monitors.types import Sample
 from workloads.types import CANARY
 
@@ -17,6 +16,7 @@ FACTOR = 3  # Shared machines vary by up to half of this.
 LEAST_SECONDS = 0.15
 PAUSES = (0.5, 1, 2, 3)  # Before each retry, for what we abandoned to end and for a blip to pass.
 SMALL_LEVELS = range(2, 9)
+GAPS = 24  # That are kept of each level.
 LEVEL_FACTOR, LEVEL_TRIES = 2.5, 3
 
 
@@ -35,20 +35,20 @@ class Slowdown(Check):
         self._doubt: str | None = None
         self._contended: deque[bool] = deque(maxlen=64)
         self._gpu_loads: defaultdict[str, deque[float]] = defaultdict(lambda: deque(maxlen=64))
-        self._gaps: defaultdict[int, deque[float]] = defaultdict(lambda: deque(maxlen=24))
+        self._gaps: defaultdict[int, deque[float]] = defaultdict(lambda: deque(maxlen=GAPS))
         self._tried: set[int] = set()  # Levels of concurrency; 1 once a slowdown is reported.
 
-    def feed(self, item: Item) -> None:
-        if isinstance(item, Sample) and item.source == "process" and "host_busy" in item.values:
-            values = item.values
+    def on_sample(self, sample: Sample) -> None:
+        if sample.source == "process" and "host_busy" in sample.values:
+            values = sample.values
             taken = values["host_busy"] > 0.9 and values["host_others"] > 0.4
             self._contended.append(taken and values.get("starved", 1) > 0.3)
-        elif isinstance(item, Sample) and item.source == "gpu" and not self.info.remote:
-            self._gpu_loads[item.device].append(item.values.get("utilisation", 0))
+        elif sample.source == "gpu" and not self.info.remote:
+            self._gpu_loads[sample.device].append(sample.values.get("utilisation", 0))
 
     def review(self, exchange: Exchange) -> None:
         request = exchange.request
-        if not exchange.is_subject or not exchange.reply.chunk_ms:
+        if not exchange.is_subject or not exchange.reply.chunk_ms or exchange.stalled:
             return
         if exchange.crowded:
             self._doubt = CROWDED
@@ -68,7 +68,8 @@ class Slowdown(Check):
         # Without a way past the cache, its prompt may have been cached then and not now.
         unknown = 0 if self.profile.cold_switch else exchange.request.prompt_estimate
         prefill = 2 * unknown / (self.profile.prefill_rate or 100)
-        return self._scaled(exchange) > FACTOR * self._usual + LEAST_SECONDS + prefill
+        excess = self._scaled(exchange) - (FACTOR * self._usual + LEAST_SECONDS + prefill)
+        return excess > exchange.lag  # What the harness itself lost is not the server's.
 
     def _review_canary(self, exchange: Exchange) -> None:
         self._canary = self._canary or exchange
@@ -120,7 +121,9 @@ class Slowdown(Check):
         for level in (exchange.company - 1, exchange.company):
             here, above = self._gaps[level], self._gaps[level + 1]
             untried = level in SMALL_LEVELS and level not in self._tried
-            known = untried and min(len(here), len(above)) >= 3
+            # Now and then is enough, once the levels are well known.
+            due = len(here) < GAPS or exchange.number % 8 == 0
+            known = untried and due and min(len(here), len(above)) >= 3
             if known and self._canary and median(here) > LEVEL_FACTOR * median(above) + 1:
                 self._tried.add(level)
                 steps = self._inquire_level(self._canary, level)
@@ -133,7 +136,8 @@ class Slowdown(Check):
             above = yield Probe(f"{level + 1} at once, {attempt}", [again(canary)] * (level + 1))
             slow, quick = (median(map(_seconds, group)) for group in (here, above))
             whole = all(each.completed and not each.crowded for each in (*here, *above))
-            if not whole or slow < LEVEL_FACTOR * quick + LEAST_SECONDS:
+            ours = max(each.lag for each in here)
+            if not whole or slow - ours < LEVEL_FACTOR * quick + LEAST_SECONDS:
                 return
         if not self._is_contended():
             words = (

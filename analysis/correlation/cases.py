@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 
 from analysis.correlation.spans import Columns, Rows, Spans
 from analysis.exchanges import Exchange
-from analysis.record import Record
 from analysis.faults.strikes import MOST_STRIKES, Strike
+from analysis.record import Record
 from analysis.survival import Floats
 
 MOMENTS = 4000  # Sampled from each boot, by each denominator.

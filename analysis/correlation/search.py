@@ -7,8 +7,8 @@ from analysis.correlation import factors, flags, phrases
 from analysis.correlation.cases import Cases, gather
 from analysis.correlation.factors import LOOK_AHEAD, Weighed
 from analysis.correlation.result import Correlation, Factor
-from analysis.record import Record
 from analysis.faults.strikes import Strike
+from analysis.record import Record
 from analysis.wording import between, counted, fault_name, joined
 
 ALPHA = 0.05

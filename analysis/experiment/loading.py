@@ -6,12 +6,12 @@ from pathlib import Path
 import msgspec
 
 from analysis.accuracy import is_right
-from analysis.weighing.comparison import odds_at
 from analysis.exchanges import Exchange, Exchanges
 from analysis.experiment.trial import UNREADY, Answer, Seen, Trial
 from analysis.faults.incidents import FATAL, matches
 from analysis.record import SUMMARY, Record, RecordError
 from analysis.summary import Summary
+from analysis.weighing.comparison import odds_at
 from monitors.settings import ECHO
 from workloads.kit import probes
 from workloads.types import CANARY, PARITY

@@ -7,9 +7,9 @@ from msgspec import Struct
 
 from analysis.checks.base import Result
 from analysis.exposure import Exposure
-from analysis.figures import Figure
 from analysis.faults.incidents import matches, severity
 from analysis.faults.strikes import Strike
+from analysis.figures import Figure
 from analysis.survival import Life
 
 UNREADY = "unready"

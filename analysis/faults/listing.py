@@ -2,15 +2,15 @@
 
 from msgspec import Struct
 
-from analysis.faults import evidence
-from analysis.weighing.aftermath import Aftermath
 from analysis.checks.base import Finding
+from analysis.faults import evidence
 from analysis.faults.evidence import Entry
 from analysis.faults.incidents import FATAL, Incident, is_ignored, sort_out
 from analysis.faults.placement import Placement, place
-from analysis.record import Record
-from analysis.weighing.sides import Sides
 from analysis.faults.strikes import MOST_STRIKES, Strike, strikes_of
+from analysis.record import Record
+from analysis.weighing.aftermath import Aftermath
+from analysis.weighing.sides import Sides
 from monitors.types import Event
 
 

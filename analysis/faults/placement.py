@@ -91,6 +91,8 @@ def place(incident: Incident, requests: Iterable[Started | Ended], info: RunInfo
         )
 
     for item in requests:
+        if not opened and item.t > max(seen, first.t):
+            break
         if isinstance(item, Ended) and item.t <= first.t:
             placement.tokens_when_found += item.reply.generated
         if isinstance(item, Started):

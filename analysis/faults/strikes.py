@@ -2,8 +2,8 @@
 
 from msgspec import Struct
 
-from analysis.weighing.aftermath import Scope
 from analysis.faults.incidents import FATAL, Incident
+from analysis.weighing.aftermath import Scope
 
 MOST_STRIKES = 1000  # That are kept of one fault.
 # These are seen on a canary, some unknown time after they began.

@@ -1,6 +1,7 @@
 """Judges a folder, and writes its `summary.json` and `report.html`."""
 
 import contextlib
+from collections.abc import Callable
 from pathlib import Path
 
 from analysis.experiment import baseline, journal, needs
@@ -8,16 +9,17 @@ from analysis.experiment.journal import Journal
 from analysis.experiment.result import Combined
 from analysis.experiment.verdict import Experiment
 from analysis.privacy import hosts_of
-from analysis.record import BASELINE, REPORT, SUMMARY, Record, RecordError
+from analysis.record import BASELINE, REPORT, SUMMARY, Item, Record, RecordError
 from analysis.recorder import write_json, write_whole
 from analysis.report.page import render, render_combined
+from analysis.report.series import Series
 from analysis.reproduction import outcome, words
 from analysis.summary import Summary, summarise
 
 
-def judge(record: Record) -> Summary:
+def judge(record: Record, also: Callable[[Item], None] = lambda _: None) -> Summary:
     """With all that later commands have added to its folder."""
-    summary, flags = summarise(record), record.folder / needs.FLAGS
+    summary, flags = summarise(record, also), record.folder / needs.FLAGS
     if (record.folder / BASELINE).exists():
         baseline.hold_against(record, summary)
     if (flags / journal.JOURNAL).is_file() and not flags.is_symlink():
@@ -34,8 +36,16 @@ def judge(record: Record) -> Summary:
 
 def build(folder: Path) -> Summary:
     record = Record(folder)
-    summary = judge(record)
-    _write(folder, summary, render(record, summary, outcome.read(folder)))
+    series = Series(record.info.origin)
+    summary = judge(record, series.feed)
+    page = render(record, summary, series, outcome.read(folder))
+    try:
+        _write(folder, summary, page)
+    except RecordError as error:
+        raise RecordError(
+            f"{error} Copy the folder to where there is room and the right to write, and run "
+            f"`repro report` on it. Its verdict: {summary.sentence}"
+        ) from error
     return summary
 
 

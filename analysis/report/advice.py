@@ -94,7 +94,7 @@ def what_next(summary: Summary, info: RunInfo, run: str = "RUN") -> Iterator[str
 def _without_a_fault(summary: Summary, info: RunInfo) -> Iterator[str]:
     if summary.verdict == "fault":
         yield "Compare the two set-ups on fresh boots with `repro ab`."
-    elif not summary.ready:
+    elif not (summary.ready or summary.cut_off):
         yield "See why the server did not start, in `server.log`."
     elif summary.verdict == "inconclusive":
         yield "Mend what the first line names, or give it more time, and run it again."

@@ -6,7 +6,6 @@ from urllib.parse import quote
 from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 from markupsafe import Markup, escape
 
-from analysis.report import advice
 from analysis import wording
 from analysis.experiment import figure_words
 from analysis.experiment.journal import Journal
@@ -14,7 +13,7 @@ from analysis.experiment.metrics import RULES
 from analysis.experiment.result import Combined
 from analysis.privacy import hosts_of, mask
 from analysis.record import REPORT, Record
-from analysis.report import charts, timeline
+from analysis.report import advice, charts, timeline
 from analysis.report.series import Series
 from analysis.reproduction import script
 from analysis.reproduction.outcome import Shrink
@@ -70,8 +69,8 @@ def _token(text: str) -> str:
     return text.replace(" ", "·").replace("\n", "↵").replace("\t", "→") or "(none)"
 
 
-def render(record: Record, summary: Summary, shrink: Shrink | None) -> str:
-    series, found = Series(record), shrink and shrink.reproducer
+def render(record: Record, summary: Summary, series: Series, shrink: Shrink | None) -> str:
+    found = shrink and shrink.reproducer
     source = found and script.of(found)
     followed = summary.followed if summary.faults else None
     return _template("report.html", hosts_of(record.info)).render(

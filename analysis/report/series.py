@@ -2,18 +2,20 @@
 
 from collections import defaultdict
 from collections.abc import Callable
+from operator import itemgetter
 from statistics import fmean
 
-from analysis.record import Ended, Record
+from analysis.record import Ended, Item
 from monitors.types import Sample
 
 Point = tuple[float, float]
 MOST_POINTS = 500
+DRAWN = {"in_flight", "running", "kv_usage", "utilisation", "memory_mib"}
 LEAST_DRAFTS = 12  # Of which a share is worth drawing.
 
 
 def _peak(points: list[Point]) -> Point:
-    return max(points, key=lambda point: point[1])
+    return max(points, key=itemgetter(1))
 
 
 def _mean(points: list[Point]) -> Point:
@@ -30,9 +32,10 @@ class Line:
 
     def add(self, x: float, y: float) -> None:
         self._pending.append((x, y))
-        if len(self._pending) >= self._each:
-            self._points.append(self._merge(self._pending))
-            self._pending = []
+        if len(self._pending) < self._each:
+            return
+        self._points.append(self._merge(self._pending))
+        self._pending = []
         if len(points := self._points) >= MOST_POINTS:
             self._points = [self._merge(points[at : at + 2]) for at in range(0, len(points), 2)]
             self._each *= 2
@@ -43,8 +46,8 @@ class Line:
 
 
 class Series:
-    def __init__(self, record: Record) -> None:
-        self._origin = record.info.origin
+    def __init__(self, origin: float) -> None:
+        self._origin = origin
         # By a sample's source and value, and then by its device.
         self.readings = defaultdict[tuple[str, str], dict[str, Line]](lambda: defaultdict(Line))
         self.speed = {"traffic": Line(_mean), "metrics": Line(_mean)}
@@ -54,21 +57,16 @@ class Series:
         self._counted: dict[str, Point] = {}
         self._drafts: Point | None = None
         self._generated = 0
-        for sample in record.samples():
-            self._read(sample)
-        for item in record.requests():
-            if isinstance(item, Ended):
-                self._count(item)
+
+    def feed(self, item: Item) -> None:
+        if isinstance(item, Ended):
+            self._count(item)
+        elif isinstance(item, Sample):
+            self._read(item)
 
     def _read(self, sample: Sample) -> None:
         t, values, source = sample.t - self._origin, sample.values, sample.source
-        for name in values.keys() & {
-            "in_flight",
-            "running",
-            "kv_usage",
-            "utilisation",
-            "memory_mib",
-        }:
+        for name in values.keys() & DRAWN:
             self.readings[source, name][sample.device].add(t, values[name])
         total = values.get("generated" if source == "traffic" else "generated_tokens")
         if source in self.speed and total is not None:
@@ -97,11 +95,11 @@ class Series:
 
     def _count(self, ended: Ended) -> None:
         t, reply = ended.t - self._origin, ended.reply
-        self._generated += reply.generated
+        self._generated += (generated := reply.generated)
         if reply.prompt_tokens:
-            self.context.add(t, reply.prompt_tokens + reply.generated)
-            self.context_by_tokens.add(self._generated, reply.prompt_tokens + reply.generated)
+            self.context.add(t, reply.prompt_tokens + generated)
+            self.context_by_tokens.add(self._generated, reply.prompt_tokens + generated)
         if times := reply.chunk_ms:
             self.first_token.add(t, max(1, times[0]))
             if len(times) > 2 and times[-1] > times[0]:
-                self.token_gap.add(t, (times[-1] - times[0]) / max(1, reply.generated - 1))
+                self.token_gap.add(t, (times[-1] - times[0]) / max(1, generated - 1))

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from analysis.exchanges import Exchange, Exchanges
-from analysis.faults.listing import Fault
 from analysis.faults.incidents import matches, severity
-from analysis.record import Record, RecordError, Started
+from analysis.faults.listing import Fault
 from analysis.faults.strikes import GRADUAL
+from analysis.record import Record, RecordError, Started
 from workloads.preflight import STILL_THERE
 from workloads.types import Outcome
 

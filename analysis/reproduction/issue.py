@@ -7,8 +7,8 @@ from urllib.parse import urlsplit
 from msgspec.structs import replace
 
 from analysis import wording
-from analysis.faults.listing import Fault
 from analysis.faults.incidents import FATAL
+from analysis.faults.listing import Fault
 from analysis.privacy import hosts_of, mask
 from analysis.record import RunInfo
 from analysis.reproduction import script, words

@@ -9,10 +9,10 @@ from functools import cache
 from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 
 from analysis.checks.hang import prefill_allowance
-from analysis.weighing.prefill_cost import PrefillCost
 from analysis.reproduction.case import FAILING, Case, Lane, Step, Symptom, reply_limit
 from analysis.reproduction.literals import WIDTH, Names, literal
 from analysis.reproduction.outcome import Reproducer
+from analysis.weighing.prefill_cost import PrefillCost
 from monitors.metrics import NAMES
 from workloads.client.body import CHAT, COMPLETIONS
 from workloads.types import Json

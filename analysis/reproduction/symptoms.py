@@ -8,22 +8,22 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from analysis.weighing import garbage
-from analysis.weighing.aftermath import Scope
 from analysis.checks import acceptance, hang, resources, slowdown
 from analysis.checks.answers import Degenerate, Empty
 from analysis.checks.divergence import way_of
 from analysis.exchanges import Exchange
-from analysis.faults.listing import Fault
 from analysis.faults.incidents import FATAL
-from analysis.weighing.noise import Way
+from analysis.faults.listing import Fault
 from analysis.record import Record
 from analysis.reproduction import texts
 from analysis.reproduction.case import Check, Symptom
+from analysis.weighing import garbage
+from analysis.weighing.aftermath import Scope
+from analysis.weighing.noise import Way
 from analysis.wording import fault_name
 from monitors.logs.fatal_rules import ANNOUNCEMENTS
-from workloads.kit import probes
 from workloads.client.body import build_body
+from workloads.kit import probes
 from workloads.types import Json, Outcome, Profile, Request
 
 NEAR_TIE = 0.5  # Nats. Replies that part with less of a shift may do so on a sound server.

@@ -115,8 +115,10 @@ def _same_id(subject: Reply, at: int, reference: Reply, there: int) -> bool:
 
 
 def same_for(first: str, second: str) -> int:
+    if first.startswith(second) or second.startswith(first):
+        return min(len(first), len(second))
     pairs = enumerate(zip(first, second, strict=False))
-    return next((at for at, (a, b) in pairs if a != b), min(len(first), len(second)))
+    return next(at for at, (a, b) in pairs if a != b)
 
 
 def parting(first: str, second: str) -> int | None:

@@ -1,10 +1,9 @@
 """How long a prompt may rightly keep a server silent."""
 
-from analysis.record import Ended, Started
+from analysis.exchanges import Exchange
 
 ATTENTION_TOKENS = 16384  # The prompt length at which a token is taken to cost double.
 TELLING_TOKENS = 4096  # A shorter prefill says little about a long one.
-MAX_CONVERSATIONS = 20_000
 
 
 class PrefillCost:
@@ -12,23 +11,15 @@ class PrefillCost:
 
     def __init__(self) -> None:
         self._ease = 1.0  # The best cost seen, as a share of the guess. Queueing only adds.
-        self._added: dict[int, int] = {}  # By request: the tokens that its parent did not have.
-        self._sizes: dict[int, int] = {}  # By conversation.
 
     def seconds_a_token(self, length: float, rate: float) -> float:
         return max(1, self._ease * (1 + length / ATTENTION_TOKENS)) / rate
 
-    def feed(self, item: Started | Ended, rate: float | None) -> None:
-        if isinstance(item, Started):
-            size = item.request.prompt_estimate
-            self._added[item.id] = size - self._sizes.pop(item.conversation, size)
-            self._sizes[item.conversation] = size
-            if len(self._sizes) > MAX_CONVERSATIONS:
-                del self._sizes[next(iter(self._sizes))]
-            return
-        reply, added = item.reply, self._added.pop(item.id, 0)
+    def learn(self, exchange: Exchange, rate: float | None) -> None:
+        reply, parent = exchange.reply, exchange.parent
         if not (rate and reply.prompt_tokens and reply.chunk_ms):
             return
+        added = exchange.request.prompt_estimate - parent.request.prompt_estimate if parent else 0
         if reply.cached_tokens is not None:
             added = reply.prompt_tokens - reply.cached_tokens
         if added >= TELLING_TOKENS:

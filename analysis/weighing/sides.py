@@ -2,8 +2,8 @@
 
 from msgspec import Struct
 
-from analysis.weighing.comparison import compare, parting
 from analysis.exchanges import Exchange
+from analysis.weighing.comparison import compare, parting
 
 BEFORE, AFTER = 20, 10  # Tokens shown round the place where they differ most.
 CHARS = 600

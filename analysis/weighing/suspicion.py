@@ -9,8 +9,8 @@ import re
 from collections import deque
 from dataclasses import dataclass
 
-from analysis.weighing.comparison import ceiling, odds_at
 from analysis.exchanges import Exchange
+from analysis.weighing.comparison import ceiling, odds_at
 from workloads.types import Reply
 
 MEMORY = 3000  # Replies after which a case is forgotten, so that rare chances do not add up.

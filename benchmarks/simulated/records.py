@@ -7,10 +7,10 @@ from random import Random
 
 from analysis.correlation.result import Correlation
 from analysis.correlation.search import correlate
+from analysis.faults.strikes import Strike
 from analysis.privacy import Redactor
 from analysis.record import Ended, Item, Record, RunInfo, Started
 from analysis.recorder import Recorder
-from analysis.faults.strikes import Strike
 from monitors.types import Event
 from workloads.types import Outcome, Reply, Request
 
@@ -116,10 +116,8 @@ def write(folder: Path, turns: list[Turn], death: float | None = None, **flags: 
     ]
     if death:
         items.append(Event("process", "exit", "exit", {"how": "SIGSEGV"}, death + 0.01))
-    recorder = Recorder(folder, Redactor())
-    recorder.describe(
-        RunInfo(version="0", command="soak", started_at="", origin=0, flags={**FLAGS, **flags})
-    )
+    info = RunInfo(version="0", command="soak", started_at="", origin=0, flags={**FLAGS, **flags})
+    recorder = Recorder(folder, info, Redactor())
     for item in sorted(items, key=lambda item: item.t):
         recorder.add(item)
     recorder.close()

@@ -1,18 +1,35 @@
 """The engine's log monitor: settings, load, acceptance and fatal errors."""
 
 from collections import deque
+from collections.abc import Collection
 from dataclasses import replace
+from functools import cache
 
 from monitors import settings
+from monitors.allowance import Allowance
 from monitors.logs import stat_lines
 from monitors.logs.fatal_lines import Fatal, FatalReader
-from monitors.logs.fatal_rules import QUOTES_A_REQUEST
+from monitors.logs.fatal_rules import QUOTES_A_REQUEST, RULES
 from monitors.logs.lines import plain, unwrap
-from monitors.logs.sources import OnLine, Source
+from monitors.logs.sieve import Sieve
+from monitors.logs.sources import OnLines, Source
 from monitors.types import Event, Sample, Sink
 
 TAIL_LINES = 120
 LAST_WORDS = 5  # Lines.
+# In characters, of which a line counts as at least `LINE_COST`.
+AT_ONCE, A_SECOND, LINE_COST = 4 << 20, 200 << 10, 100
+ALARMS = tuple(rule.pattern for rule in RULES)
+FLOODED = (
+    f"The log floods. Beyond {A_SECOND >> 10} KiB a second, only fatal lines and those before "
+    "them are kept."
+)
+
+_sieve = cache(Sieve)
+
+
+def _cost(lines: Collection[str]) -> int:
+    return max(sum(map(len, lines)), LINE_COST * len(lines))
 
 
 def _own_words(line: str) -> str:
@@ -23,11 +40,14 @@ def _own_words(line: str) -> str:
 class LogReader:
     """Takes the lines of one stream, from a launched server's own output or from a `Source`."""
 
-    def __init__(self, sink: Sink, keep: OnLine | None = None) -> None:
+    def __init__(self, sink: Sink, keep: OnLines | None = None) -> None:
         self._sink, self._keep = sink, keep
         self._fatals = FatalReader()
         self._reported: Fatal | None = None
         self._known: settings.Settings = {}
+        self._ordinary, self._alarming = Allowance(AT_ONCE, A_SECOND), Allowance(AT_ONCE, A_SECOND)
+        self._held: deque[str] = deque(maxlen=TAIL_LINES)  # The latest lines of a flood, unread.
+        self._flooded = False
         self.lines = 0
         self.tail: deque[str] = deque(maxlen=TAIL_LINES)
 
@@ -35,13 +55,44 @@ class LogReader:
     def saw_death(self) -> bool:
         return bool(self._reported and self._reported.deadly)
 
-    def history(self, line: str) -> None:
-        """An old line tells how the server was started, but its faults are not this run's."""
-        self._note_settings(_own_words(plain(line)))
+    def history(self, lines: list[str]) -> None:
+        """Old lines tell how the server was started, but their faults are not this run's."""
+        for at in _sieve(settings.STATEMENTS).pick(lines):
+            self._note_settings(_own_words(plain(lines[at])))
 
-    def live(self, line: str) -> None:
-        if self._keep:
-            self._keep(line)
+    def live(self, lines: list[str]) -> None:
+        """A flood is sifted, since a server whose output we fall behind on would block."""
+        if self._ordinary.take(_cost(lines)):
+            self._read_all([*self._release(), *lines])
+            return
+        if not self._flooded:
+            self._flooded = True
+            self._sink(Event("log", "gap", FLOODED))
+        start = 0
+        for at in _sieve(ALARMS).pick(lines):
+            self._held.extend(lines[max(start, at + 1 - TAIL_LINES) : at + 1])
+            start = at + 1
+            if not self._alarming.take(_cost(self._held)):
+                break
+            self.catch_up()
+        self._held.extend(lines[max(start, len(lines) - TAIL_LINES) :])
+
+    def catch_up(self) -> None:
+        """Reads the latest lines of a flood, which may be the server's last words."""
+        self._read_all(self._release())
+
+    def _release(self) -> list[str]:
+        held = list(self._held)
+        self._held.clear()
+        return held
+
+    def _read_all(self, lines: list[str]) -> None:
+        if self._keep and lines:
+            self._keep(lines)
+        for line in lines:
+            self._read(line)
+
+    def _read(self, line: str) -> None:
         self.lines += 1
         line = plain(line)
         self.tail.append(line[:1000])

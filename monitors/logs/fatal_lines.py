@@ -9,7 +9,7 @@ import re
 from dataclasses import dataclass, replace
 from pathlib import PureWindowsPath
 
-from monitors.logs.fatal_rules import ANNOUNCEMENTS, QUOTES_A_REQUEST, rule_for
+from monitors.logs.fatal_rules import ANNOUNCEMENTS, QUOTES_A_REQUEST, RULES, rule_for
 from monitors.logs.lines import unwrap
 
 # Counted in ordinary lines. Past NEAR, a cause starts a new incident; but announcements may follow
@@ -40,6 +40,9 @@ _STOPPING = re.compile(
     r"Shutdown (?:initiated|complete)|shutdown triggered|SIGTERM received|Gracefully (?:exit|stopp)"
     r"|^Shutting down$|Application shutdown complete"
 )
+_TRACEBACK = re.compile(r"Traceback \(most recent")
+# No other line changes a reader that is idle.
+OPENERS = (*(rule.pattern for rule in RULES), _TRACEBACK, _FRAME, _STOPPING)
 
 
 @dataclass
@@ -60,14 +63,20 @@ class FatalReader:
         self.raised: Fatal | None = None  # The last traceback, which was not fatal by itself.
         self._quiet = 0
         self._stopping = False  # An orderly shutdown has begun.
-        self._frame = ""
+        self._frame, self._frame_line = "", 0
         self._traceback = False  # The last line opened one.
         self._uncaught = False  # The open traceback began at the top of the main thread.
 
+    @property
+    def idle(self) -> bool:
+        return not (self.current or self._stopping or self._traceback or self._frame)
+
     def feed(self, number: int, line: str) -> list[Fatal]:
+        if self._frame and number > self._frame_line + NEAR:  # Its exception never came.
+            self._frame, self._uncaught = "", False
         level, message = unwrap(line)
         message = message[:LONGEST_MESSAGE]
-        if self._follow_traceback(level, message) or QUOTES_A_REQUEST.search(message):
+        if self._follow_traceback(number, level, message) or QUOTES_A_REQUEST.search(message):
             return []
         if self.current or self._stopping:
             if _STARTING.search(message):
@@ -89,11 +98,12 @@ class FatalReader:
         over, self.current, self._stopping = self.current, None, False
         return [over] if over else []
 
-    def _follow_traceback(self, level: str, message: str) -> bool:
+    def _follow_traceback(self, number: int, level: str, message: str) -> bool:
         """True for a frame or a line of source, whose words are not the log's own."""
-        opened, self._traceback = self._traceback, message.startswith("Traceback (most recent")
+        opened, self._traceback = self._traceback, bool(_TRACEBACK.match(message))
         if frame := _FRAME.match(message):
             self._frame = f"{PureWindowsPath(frame[1]).name}:{frame[2]}"  # Takes both slashes.
+            self._frame_line = number
             if opened:
                 self._uncaught = not level and frame[2] in ("<module>", "_run_module_as_main")
             return True

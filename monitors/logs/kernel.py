@@ -7,8 +7,8 @@ from itertools import count
 
 from monitors.logs.kernel_lines import KernelFinding, KernelReader
 from monitors.logs.lines import plain
+from monitors.logs.sources import CommandSource, OnLines, Source, run_briefly
 from monitors.ownership import Ownership
-from monitors.logs.sources import CommandSource, OnLine, Source, run_briefly
 from monitors.types import Event, Sink, UnavailableError
 
 RECORD = re.compile(r"(\d+),(\d+),\d+,[^;]*;(.*)")
@@ -20,7 +20,7 @@ class KmsgSource:
         self._descriptor: int | None = None
         self._sequence: int | None = None
 
-    async def open(self, on_history: OnLine) -> str:
+    async def open(self, on_history: OnLines) -> str:
         try:
             self._descriptor = os.open(self._path, os.O_RDONLY | os.O_NONBLOCK)
             os.lseek(self._descriptor, 0, os.SEEK_END)
@@ -28,7 +28,7 @@ class KmsgSource:
             raise UnavailableError(f"{self._path}: {error.strerror}") from error
         return self._path
 
-    async def follow(self, on_line: OnLine) -> None:
+    async def follow(self, on_lines: OnLines) -> None:
         assert self._descriptor is not None
         while True:
             try:
@@ -38,7 +38,7 @@ class KmsgSource:
             except BrokenPipeError:  # Overwritten before we read it; the next record shows the gap.
                 continue
             if text := self.text_of(record):
-                on_line(text)
+                on_lines([text])
             await asyncio.sleep(0 if record else 0.01)
 
     def text_of(self, record: bytes) -> str | None:
@@ -62,7 +62,7 @@ class JournalSource(CommandSource):
     def __init__(self) -> None:
         super().__init__("journalctl -k -q -f -n 1 --no-pager")
 
-    async def open(self, on_history: OnLine) -> str:
+    async def open(self, on_history: OnLines) -> str:
         # With no right to the kernel's messages, journalctl prints nothing and succeeds.
         status, lines = await run_briefly("journalctl -k -q -n 1 --no-pager", 5)
         if status != 0 or not any("kernel:" in line for line in lines):
@@ -91,15 +91,16 @@ class KernelLog:
         raise UnavailableError("; ".join(reasons))
 
     async def run(self) -> None:
-        await self._sources[0].follow(self._on_line)
+        await self._sources[0].follow(self._on_lines)
 
     def close(self) -> None:
         for source in self._sources:
             source.close()
 
-    def _on_line(self, line: str) -> None:
-        self._report(self._reader.feed(next(self._numbers), plain(line)))
-        if "amdgpu" in line:  # Its process may be on a next line that never comes.
+    def _on_lines(self, lines: list[str]) -> None:
+        for line in lines:
+            self._report(self._reader.feed(next(self._numbers), plain(line)))
+        if not self._reader.idle:  # Its process may be on a next line that never comes.
             asyncio.get_running_loop().call_later(0.2, lambda: self._report(self._reader.flush()))
 
     def _report(self, findings: list[KernelFinding]) -> None:

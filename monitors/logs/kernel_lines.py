@@ -7,7 +7,7 @@ from msgspec import Struct
 from monitors import xid
 
 _PCI = r"(?:[0-9a-f]{4,8}:)?[0-9a-f]{2}:[0-9a-f]{2}"
-_HINT = re.compile(r"NVRM|SXid|ill|segfault|traps|protection|amdgpu|oom-kill")
+_HINT = re.compile(r"NVRM|SXid|Kill|segfault|traps|protection|amdgpu|oom-kill")
 _XID = re.compile(rf"NVRM: Xid \((?:PCI:)?(?P<pci>{_PCI})[^)]*\): (?P<xid>\d{{1,9}})\b", re.I)
 _XID_PROCESS = re.compile(r", pid='?(?P<pid>\d{1,9})'?(?:, name=(?P<process>[^,]*))?")
 _SXID = re.compile(rf"SXid \((?:PCI:)?(?P<pci>{_PCI})[^)]*\): (?P<xid>\d{{1,9}})\b", re.I)
@@ -34,6 +34,12 @@ _AMD_FAULT = re.compile(
 )
 _AMD_DEVICE = re.compile(rf"amdgpu (?P<pci>{_PCI})", re.I)
 _AMD_PROCESS = re.compile(r"[Pp]rocess:? (?P<process>\S.{0,15}?) pid:? (?P<pid>[1-9]\d{0,8})")
+# No other line changes a reader that is idle.
+OPENERS = (
+    _XID, _SXID, _BUS_LOST, _NAMED_GPU, *_OOM_KILLS, _SEGFAULT,
+    re.compile("fallen off the bus"), _AMD_FAULT,
+)  # fmt: skip
+LONGEST_LINE = 4000
 _WORDS = {
     "sxid": "An NVSwitch reported an error.",
     "bus_lost": "The GPU fell off the bus. Reboot; check power, heat and the slot.",
@@ -98,7 +104,12 @@ class KernelReader:
         self._named_gpu: KernelFinding | None = None
         self._amd: KernelFinding | None = None
 
+    @property
+    def idle(self) -> bool:
+        return self._amd is None
+
     def feed(self, number: int, text: str) -> list[KernelFinding]:
+        text = text[:LONGEST_LINE]
         if not _HINT.search(text):
             return self.flush()
         finding = _parse(text)

@@ -1,11 +1,12 @@
 """Bytes to lines, and lines out of the wrappers that Docker, the journal and Ray put round them."""
 
 import codecs
-import json
 import re
 
+import msgspec
+
 MAX_LINE = 1 << 16
-ESCAPES = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|\x1b\][^\x07\x1b]*(?:\x07|\x1b\\)")
+ESCAPES = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|\x1b\][^\x07\x1b\n]*(?:\x07|\x1b\\)")
 _ISO_TIME = r"\d{4}-\d\d-\d\dT[\d:.,]+(?:Z|[+-]\d\d:?\d\d)?"
 _WRAPPERS = (
     r"[\w.-]* *\| ",  # docker compose
@@ -30,38 +31,76 @@ _LOGGER = re.compile(
 )
 
 
-class LineSplitter:
-    """Takes UTF-8, or UTF-16 with a byte order mark. An endless line is cut, not kept."""
+class _Entry(msgspec.Struct):
+    """A line of the journal's JSON, of Docker's, or of a log shipper's."""
 
-    def __init__(self) -> None:
+    MESSAGE: str | list[int] | None = None
+    log: str | None = None
+    message: str | None = None
+
+
+_decode_entry = msgspec.json.Decoder(_Entry).decode
+
+
+def _encoding(start: bytes) -> str:
+    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "utf-16"
+    # With no mark, every other byte of a log in UTF-16 is zero. A crash leaves zeros in a row.
+    even, odd = (start[first:400:2].count(0) for first in (0, 1))
+    if max(even, odd) > min(len(start), 400) / 4 > 8 * min(even, odd):
+        return "utf-16-le" if odd > even else "utf-16-be"
+    return "utf-8"
+
+
+class LineSplitter:
+    """Takes UTF-8 or UTF-16. An endless line is cut, not kept.
+
+    A lone CR is a progress bar's, unless the log was `saved` and has no other line ending.
+    """
+
+    def __init__(self, saved: bool = False) -> None:
         self._decoder: codecs.IncrementalDecoder | None = None
-        self._partial = ""
+        self._partial, self._splits_at_cr = "", saved
 
     def feed(self, data: bytes) -> list[str]:
-        if self._decoder is None:
-            wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-            self._decoder = codecs.getincrementaldecoder("utf-16" if wide else "utf-8-sig")(
-                "replace"
-            )
-        *lines, partial = (self._partial + self._decoder.decode(data)).split("\n")
+        self._decoder = self._decoder or codecs.getincrementaldecoder(_encoding(data))("replace")
+        text = self._partial + self._decoder.decode(data).replace("\ufeff", "")
+        self._splits_at_cr = self._splits_at_cr and "\n" not in text
+        if self._splits_at_cr:
+            text = text[:-1].replace("\r", "\n") + text[-1:]  # The last may be half of a CRLF.
+        *lines, partial = text.split("\n")
         self._partial = partial[-MAX_LINE:] if "\r" in partial else partial[:MAX_LINE]
-        return [line.rstrip("\r")[:MAX_LINE] for line in lines]
+        if "\r" in text or max(map(len, lines), default=0) > MAX_LINE:
+            return list(map(_cut, lines))
+        return lines
 
     def flush(self) -> list[str]:
-        partial, self._partial = self._partial.rstrip("\r"), ""
+        partial, self._partial = _cut(self._partial), ""
         return [partial] if partial else []
 
 
+def _cut(line: str) -> str:
+    """What follows a long progress bar counts, and otherwise how a long line begins."""
+    line = line.rstrip("\r")
+    return line if len(line) <= MAX_LINE else line.rpartition("\r")[2][:MAX_LINE]
+
+
+def uncoloured(text: str) -> str:
+    """Also without a web page's spaces, or the zeros that a truncated file is padded with."""
+    text = ESCAPES.sub("", text) if "\x1b" in text else text
+    return text.replace("\xa0", " ").replace("\0", "")
+
+
 def plain(line: str) -> str:
-    """Without colours or a web page's spaces, and out of the journal's or Docker's JSON."""
+    """Without colours, and out of any JSON."""
     if line.startswith("{"):
         try:
-            entry = json.loads(line)
-            message = next(entry[key] for key in ("MESSAGE", "log", "message") if key in entry)
-            line = message if isinstance(message, str) else bytes(list(message or ())).decode()
-        except (ValueError, TypeError, StopIteration, RecursionError):
+            entry = _decode_entry(line)
+            message = entry.MESSAGE or entry.log or entry.message or line
+            line = message if isinstance(message, str) else bytes(message).decode(errors="replace")
+        except (ValueError, RecursionError, msgspec.MsgspecError):
             pass
-    return (ESCAPES.sub("", line) if "\x1b" in line else line).replace("\xa0", " ").rstrip()
+    return uncoloured(line).rstrip()
 
 
 def unwrap(line: str) -> tuple[str, str]:

@@ -8,24 +8,25 @@ import stat
 import subprocess
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import IO, Protocol
 
 from monitors.logs.lines import LineSplitter
 from monitors.types import UnavailableError
 
-OnLine = Callable[[str], None]
-READ_BYTES = 1 << 16
+OnLines = Callable[[list[str]], None]
+READ_BYTES, FILE_BYTES = 1 << 16, 1 << 19
 HISTORY_BYTES = 8 << 20
 HISTORY_LINES = 50_000
 
 
 class Source(Protocol):
-    async def open(self, on_history: OnLine) -> str:
+    async def open(self, on_history: OnLines) -> str:
         """Pass over what is already there, and say what is being followed."""
 
-    async def follow(self, on_line: OnLine) -> None: ...
+    async def follow(self, on_lines: OnLines) -> None: ...
 
     def close(self) -> None: ...
 
@@ -33,8 +34,8 @@ class Source(Protocol):
 class PipeReader:
     """Drains a child's output from the event loop, so that the child never blocks on it."""
 
-    def __init__(self, pipe: IO[bytes], on_line: OnLine) -> None:
-        self._pipe, self._on_line, self._splitter = pipe, on_line, LineSplitter()
+    def __init__(self, pipe: IO[bytes], on_lines: OnLines) -> None:
+        self._pipe, self.on_lines, self._splitter = pipe, on_lines, LineSplitter()
         self._loop = asyncio.get_running_loop()
         os.set_blocking(pipe.fileno(), False)
         self._loop.add_reader(pipe.fileno(), self._read)
@@ -48,8 +49,7 @@ class PipeReader:
         if not self._pipe.closed:
             self._loop.remove_reader(self._pipe.fileno())
             self._pipe.close()
-            for line in self._splitter.flush():
-                self._on_line(line)
+            self._pass_on(self._splitter.flush())
 
     def _read(self) -> bool:
         try:
@@ -58,9 +58,13 @@ class PipeReader:
             return False
         if not data:
             self.close()
-        for line in self._splitter.feed(data):
-            self._on_line(line)
+        else:
+            self._pass_on(self._splitter.feed(data))
         return bool(data)
+
+    def _pass_on(self, lines: list[str]) -> None:
+        if lines:
+            self.on_lines(lines)
 
 
 class FileSource:
@@ -69,49 +73,75 @@ class FileSource:
     def __init__(self, path: Path) -> None:
         self._path, self._splitter = path, LineSplitter()
         self._file: IO[bytes] | None = None
+        self._last = b""  # The end of what was read.
 
-    async def open(self, on_history: OnLine) -> str:
-        if not self._reopen() or self._file is None:
+    async def open(self, on_history: OnLines) -> str:
+        self._reopen()
+        if self._file is None:
             return f"{self._path}, which does not exist yet"
         size = os.fstat(self._file.fileno()).st_size
         # The flags are at the top, or after the last restart: read both ends of a long file.
         for start in (0, max(HISTORY_BYTES, size - HISTORY_BYTES)):
-            self._file.seek(min(start, size))
-            for line in self._splitter.feed(
-                self._file.read(min(HISTORY_BYTES, max(0, size - start)))
-            ):
-                on_history(line)
+            if start < size:
+                self._file.seek(start - start % 2)  # It may be UTF-16.
+                on_history(self._read(min(HISTORY_BYTES, size - start) + start % 2))
         return str(self._path)
 
-    async def follow(self, on_line: OnLine) -> None:
+    async def follow(self, on_lines: OnLines) -> None:
         while True:
-            data = self._file.read(READ_BYTES) if self._file else b""
-            for line in self._splitter.feed(data) if data else ():
-                on_line(line)
-            await asyncio.sleep(0 if data or self._reopen() else 0.1)
+            if self._was_rewritten():
+                self._reopen()
+            before = self._position
+            if lines := self._read(FILE_BYTES):
+                on_lines(lines)
+            if self._position == before and self._was_replaced():
+                on_lines(self._splitter.flush())
+                self._reopen()
+            await asyncio.sleep(0.1 if self._position == before else 0)
 
     def close(self) -> None:
         if self._file:
             self._file.close()
 
-    def _reopen(self) -> bool:
-        """Start over if the name now means another file, or the file has shrunk."""
+    @property
+    def _position(self) -> int:
+        return self._file.tell() if self._file else 0
+
+    def _read(self, size: int) -> list[str]:
+        if not (data := self._file.read(size) if self._file else b""):
+            return []
+        self._last = data[-256:]
+        return self._splitter.feed(data)
+
+    def _was_rewritten(self) -> bool:
+        """A file that was truncated may have grown back past our place before we look."""
+        start = self._position - len(self._last)
+        return bool(
+            self._file and os.pread(self._file.fileno(), len(self._last), start) != self._last
+        )
+
+    def _was_replaced(self) -> bool:
         try:
             now = self._path.stat()
-            if not stat.S_ISREG(now.st_mode):
-                raise UnavailableError(f"{self._path} is not a regular file; use a command instead")
-            if self._file is not None:
-                same = os.path.samestat(now, os.fstat(self._file.fileno()))
-                if same and now.st_size >= self._file.tell():
-                    return False
-            opened = self._path.open("rb")
-        except FileNotFoundError:
+        except OSError:
             return False
+        # A rotated log's writer goes on with the old file until it has opened the new one.
+        return not self._file or (
+            now.st_size > 0 and not os.path.samestat(now, os.fstat(self._file.fileno()))
+        )
+
+    def _reopen(self) -> None:
+        try:
+            if not stat.S_ISREG(self._path.stat().st_mode):
+                raise UnavailableError(f"{self._path} is not a regular file; use a command instead")
+            opened = self._path.open("rb", buffering=0)
+        except FileNotFoundError:
+            self._last = b""
+            return
         except OSError as error:
             raise UnavailableError(f"cannot read {self._path}: {error.strerror}") from error
         self.close()
-        self._file, self._splitter = opened, LineSplitter()
-        return True
+        self._file, self._splitter, self._last = opened, LineSplitter(), b""
 
 
 class CommandSource:
@@ -129,9 +159,9 @@ class CommandSource:
         self._process: subprocess.Popen[bytes] | None = None
         self._reader: PipeReader | None = None
         self._lines: deque[str] = deque(maxlen=HISTORY_LINES)
-        self._seen: deque[str] = deque(maxlen=HISTORY_LINES)
+        self._seen: deque[int] = deque(maxlen=HISTORY_LINES)  # Hashes, as lines may be long.
 
-    async def open(self, on_history: OnLine) -> str:
+    async def open(self, on_history: OnLines) -> str:
         lines = await self._start()
         if self._failed:
             if not self._patient:
@@ -140,22 +170,23 @@ class CommandSource:
         self._pass_on(lines, on_history)
         return f"`{self._command}`"
 
-    async def follow(self, on_line: OnLine) -> None:
+    async def follow(self, on_lines: OnLines) -> None:
         failures = 0
         while True:
             assert self._process and self._reader
+            self._reader.on_lines = partial(self._pass_on, on_lines=on_lines)
+            self._pass_on(self._take(), on_lines)
             while self._process.poll() is None:
-                self._pass_on(self._take(), on_line)
                 await asyncio.sleep(0.05)
             self._reader.drain()
-            self._pass_on(self._take(), on_line)
             await asyncio.sleep(self.AGAIN_AFTER)
             lines = await self._start()
             failures = failures + 1 if self._failed else 0
             if failures >= self.MAX_FAILURES:
                 raise UnavailableError(self._failure(lines))
             if not failures:
-                self._pass_on(unseen(list(self._seen), lines), on_line)
+                known = known_lines(list(self._seen), list(map(hash, lines)))
+                self._pass_on(lines[known:], on_lines)
 
     def close(self) -> None:
         if self._process and self._reader:
@@ -180,20 +211,20 @@ class CommandSource:
         self._lines.clear()
         return lines
 
-    def _pass_on(self, lines: list[str], on_line: OnLine) -> None:
-        self._seen.extend(lines)
-        for line in lines:
-            on_line(line)
+    def _pass_on(self, lines: list[str], on_lines: OnLines) -> None:
+        self._seen.extend(map(hash, lines[-HISTORY_LINES:]))
+        if lines:
+            on_lines(lines)
 
     async def _start(self) -> list[str]:
         self.close()
         started = time.monotonic()
         quiet_at = started + self.FIRST_OUTPUT
 
-        def hold(line: str) -> None:
+        def hold(lines: list[str]) -> None:
             nonlocal quiet_at
             quiet_at = min(time.monotonic() + self.QUIET, started + self.LONGEST_BURST)
-            self._lines.append(line)
+            self._lines.extend(lines)
 
         process = self._process = spawn(self._command)
         assert process.stdout
@@ -204,8 +235,8 @@ class CommandSource:
         return self._take()
 
 
-def unseen(seen: list[str], lines: list[str]) -> list[str]:
-    """What `lines` holds after the longest stretch with which `seen` ends."""
+def known_lines(seen: Sequence[object], lines: Sequence[object]) -> int:
+    """Where in `lines` the longest stretch ends with which `seen` ends."""
     longest, end = 0, 0
     for at in range(len(lines), 0, -1):
         size = 0
@@ -215,7 +246,7 @@ def unseen(seen: list[str], lines: list[str]) -> list[str]:
             longest, end = size, at
         if longest >= at:
             break
-    return lines[end:]
+    return end
 
 
 def spawn(command: str | list[str], env: dict[str, str] | None = None) -> subprocess.Popen[bytes]:
@@ -237,7 +268,7 @@ async def run_briefly(
     """A command's exit status and last lines. The status is None if it had to be killed."""
     process, lines = spawn(command, env), deque[str](maxlen=400)
     assert process.stdout
-    reader, deadline = PipeReader(process.stdout, lines.append), time.monotonic() + timeout
+    reader, deadline = PipeReader(process.stdout, lines.extend), time.monotonic() + timeout
     try:
         while process.poll() is None and time.monotonic() < deadline:
             await asyncio.sleep(0.02)

@@ -1,5 +1,9 @@
 """The command line. A command's heavy imports wait until it runs, so that `--help` is quick."""
 
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
 import click
 
 from repro import __version__
@@ -11,9 +15,35 @@ from repro.cli.scan import scan
 from repro.cli.selftest import selftest
 from repro.cli.serve import serve
 from repro.cli.soak import soak, watch
+from repro.cli.verdicts import FailureError, one_line
+
+
+class OneLineErrors(click.Group):
+    """click would put the usage above each mistake, which is two more lines to read."""
+
+    def make_context(self, *args: Any, **settings: Any) -> click.Context:
+        with _in_one_line():
+            return super().make_context(*args, **settings)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        with _in_one_line():
+            return super().invoke(ctx)
+
+
+@contextlib.contextmanager
+def _in_one_line() -> Iterator[None]:
+    try:
+        yield
+    except click.UsageError as error:
+        if (words := error.format_message()).startswith("Usage:"):  # No command was given.
+            raise
+        if error.ctx and words.startswith(("No such", "Missing", "Got unexpected", "Option")):
+            words += f" See `{error.ctx.command_path} --help`."
+        raise FailureError(one_line(words)) from error
 
 
 @click.group(
+    cls=OneLineErrors,
     commands=[
         soak,
         explain,

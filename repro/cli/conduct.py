@@ -77,8 +77,9 @@ def record_run(
 ) -> Path:
     """One run, with its live view. Returns its folder."""
     from analysis.experiment import baseline
+    from analysis.record import RecordError
     from repro.cli.view import View
-    from repro.harness.run import Run
+    from repro.harness.run import CutShortError, Run
 
     view = View()
     with failing_clearly():
@@ -87,8 +88,15 @@ def record_run(
         run = Run(command, options, view.feed)
         if earlier:
             baseline.keep(earlier, run.folder)
-        with view.showing(run):
-            run.carry_out(work)
+        try:
+            with view.showing(run):
+                run.carry_out(work)
+        except CutShortError:
+            from analysis.report import build
+
+            with contextlib.suppress(RecordError, OSError):
+                click.echo(one_line(build(run.folder).sentence))
+            raise
     return run.folder
 
 

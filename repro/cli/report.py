@@ -28,7 +28,6 @@ def report(runs: tuple[Path, ...], fault: tuple[str, ...], out: Path | None) -> 
     """
     from analysis.experiment import journal
     from analysis.experiment.verdict import Experiment, judge_together, load_together
-    from analysis.record import REPORT, SUMMARY
     from analysis.report import publish
     from repro.harness.run import new_folder
 
@@ -41,7 +40,7 @@ def report(runs: tuple[Path, ...], fault: tuple[str, ...], out: Path | None) -> 
         conclude(folders[0])
     if len(folders) > 1 and experiments:
         raise click.UsageError(f"{experiments[0]} is an experiment, so give it alone.")
-    if out and out.exists() and not {path.name for path in out.iterdir()} <= {SUMMARY, REPORT}:
+    if out and _holds_other_things(out):
         raise click.UsageError(f"{out} holds other things. Give --out a new or empty folder.")
     with failing_clearly():
         if experiments:
@@ -53,3 +52,17 @@ def report(runs: tuple[Path, ...], fault: tuple[str, ...], out: Path | None) -> 
             result = judge_together(trials, out, fault)
         publish(out, result, kept)
     conclude_combined(out, result)
+
+
+def _holds_other_things(folder: Path) -> bool:
+    """Than an earlier report on several runs."""
+    from analysis.experiment.result import Combined
+    from analysis.record import REPORT, SUMMARY, RecordError, read_versioned
+
+    try:
+        names = {path.name for path in folder.iterdir()} if folder.exists() else set()
+        return bool(names) and not (
+            names == {SUMMARY, REPORT} and read_versioned(folder / SUMMARY, Combined)
+        )
+    except (OSError, RecordError):
+        return True

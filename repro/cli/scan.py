@@ -3,7 +3,6 @@
 import contextlib
 import json
 import sys
-import zlib
 from io import BufferedReader
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
@@ -26,6 +25,7 @@ def scan(files: tuple[str, ...], as_json: bool) -> None:
     `-` is standard input. Exit status: 0 nothing found, 1 a finding, 2 a file could not be read.
     """
     from analysis.wording import printable
+    from monitors.logs.scan import UnreadableError
     from monitors.logs.scan import scan as findings_in
 
     found = unreadable = 0
@@ -39,7 +39,7 @@ def scan(files: tuple[str, ...], as_json: bool) -> None:
                     click.echo(printable(words))
         except BrokenPipeError:
             raise
-        except (OSError, EOFError, zlib.error) as error:
+        except (OSError, UnreadableError) as error:
             unreadable += 1
             reason = getattr(error, "strerror", None) or error
             click.echo(printable(f"Error: cannot read {name}: {reason}."), err=True)

@@ -8,7 +8,14 @@ from typing import Any
 import click
 
 _NUMBER = r"\d+(?:\.\d+)?|\.\d+"
-_SECONDS = {"ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
+_UNITS = {
+    0.001: "ms",
+    1: "s sec secs second seconds",
+    60: "m min mins minute minutes",
+    3600: "h hr hrs hour hours",
+    86400: "d day days",
+}
+_SECONDS = {name: seconds for seconds, names in _UNITS.items() for name in names.split()}
 _PART = re.compile(rf"({_NUMBER}) *({'|'.join(sorted(_SECONDS, key=len, reverse=True))}) *")
 
 
@@ -33,16 +40,17 @@ class Parsed(click.ParamType):  # type: ignore[type-arg]
 def _duration(text: str) -> float:
     text = f"{text}s" if re.fullmatch(_NUMBER, text) else text.lower()
     seconds = sum(float(number) * _SECONDS[unit] for number, unit in _PART.findall(text))
-    if _PART.sub("", text) or seconds <= 0:
+    if _PART.sub("", text) or not 0 < seconds < 1e10:
         raise ValueError("give a time above zero, such as 90s, 10m or 1h30m")
     return seconds
 
 
 def _count(text: str) -> int:
     bare = re.sub(r"[,_](?=\d{3}(?!\d))", "", text.lower())
-    match = re.fullmatch(rf"({_NUMBER}) *([km]?)", bare)
-    count = round(float(match[1]) * {"": 1, "k": 1e3, "m": 1e6}[match[2]], 6) if match else 0
-    if count < 1 or count != int(count):
+    match = re.fullmatch(rf"((?:{_NUMBER})(?:e\d)?) *([kmb]?)", bare)
+    sizes = {"": 1, "k": 1e3, "m": 1e6, "b": 1e9}
+    count = round(float(match[1]) * sizes[match[2]], 4) if match else 0
+    if not 1 <= count < 1e15 or count != int(count):
         raise ValueError("give a whole number above zero, such as 5000, 200k or 1.5m")
     return int(count)
 
@@ -73,8 +81,14 @@ def _levels(text: str) -> tuple[int, ...]:
 
 
 def _json_object(text: str) -> dict[str, Any]:
-    if not isinstance(value := json.loads(text), dict):
-        raise ValueError("give a JSON object, such as '{\"top_k\": 20}'")
+    remedy = "give a JSON object, such as '{\"top_k\": 20}'"
+    try:
+        value = json.loads(text)
+        json.dumps(value, ensure_ascii=False, allow_nan=False).encode()
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{getattr(error, 'msg', error)}; {remedy}") from error
+    if not isinstance(value, dict):
+        raise ValueError(remedy)
     return value
 
 

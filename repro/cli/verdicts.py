@@ -69,8 +69,8 @@ def note_junit(context: click.Context, _: click.Parameter, path: Path | None) ->
 def _write_junit(
     result: "Summary | Combined", verdict: str, lines: list[str], hosts: list[str]
 ) -> None:
-    from analysis.report import junit
     from analysis.recorder import write_whole
+    from analysis.report import junit
 
     context = click.get_current_context()
     if path := context.meta.get("junit"):
@@ -90,15 +90,15 @@ def _leave(folder: Path, status: int) -> NoReturn:
 
 def conclude(folder: Path, verdict: str | None = None) -> NoReturn:
     """`verdict` is the command's own, where that is not the run's."""
-    from analysis.report import advice
     from analysis.privacy import hosts_of
     from analysis.record import Record
-    from analysis.report import build
+    from analysis.report import advice, build
     from analysis.reproduction.outcome import CANDIDATE, ISSUE, SCRIPT
 
     with failing_clearly():
         summary, info = build(folder), Record(folder).info
-    unusable, verdict = not summary.ready and not summary.faults, verdict or summary.verdict
+    unusable = not (summary.ready or summary.faults or summary.cut_off)
+    verdict = verdict or summary.verdict
     lines = [*filter(None, [summary.workaround]), summary.sentence, *_details(summary)]
     steps = advice.what_next(summary, info, shlex.quote(str(folder)))
     advised = [f"Next: {step}" for step in steps] if summary.faults or summary.replay else []

@@ -63,7 +63,7 @@ class Boot:
             self._raise_if_dead()
             absent = run.options.attached and not answered and run.ready_at > started
             patience = run.options.ready_timeout or (ABSENT_SECONDS if absent else LOADING_SECONDS)
-            if time.monotonic() - started > patience:
+            if time.monotonic() - max(started, run.pulse.resumed) > patience:
                 last = f"HTTP {status}" if status > 0 else said
                 raise SetupError(
                     f"{self._client.url} was not ready after {patience:g} s ({last}). "
@@ -79,8 +79,9 @@ class Boot:
         self._server.gather()
         if await self._run.wait(float("inf"), self._died):
             words, how = describe_exit(self._server.poll() or 0)
-            if not how.startswith("SIG"):
-                for log in self._observers.logs:
+            for log in self._observers.logs:
+                log.catch_up()
+                if not how.startswith("SIG"):
                     log.explain_exit()
             self._run.add(Event("process", "exit", f"The server {words}.", {"how": how}))
 
@@ -119,7 +120,9 @@ class Boot:
 
     def _last_words(self) -> str:
         lines: list[str] = []
-        for tail in (list(log.tail) for log in self._observers.logs):
+        for log in self._observers.logs:
+            log.catch_up()
+            tail = list(log.tail)
             # The error itself is often followed by a long dump.
             errors = [line for line in tail[:-LAST_WORDS] if unwrap(line)[0] == "E"]
             lines += errors[:3] + tail[-LAST_WORDS:]

@@ -3,8 +3,8 @@
 from collections import defaultdict
 from collections.abc import Callable
 
-from analysis.weighing.inquiry import Case, Urgency
 from analysis.record import Control
+from analysis.weighing.inquiry import Case, Urgency
 from repro.harness.run import Run
 from repro.harness.tasks import together
 from repro.harness.traffic import Lane, Traffic

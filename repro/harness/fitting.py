@@ -10,8 +10,8 @@ from repro.harness.options import SetupError
 from repro.harness.run import Run
 from repro.harness.traffic import Traffic
 from workloads import cache_survey, preflight
-from workloads.client.http import Client
 from workloads.client.dialects import DIALECTS
+from workloads.client.http import Client
 from workloads.types import Outcome, Plan, Reply
 
 CONCURRENCY, GENTLE_CONCURRENCY = 8, 4

@@ -16,8 +16,8 @@ from repro.harness.programme import CLOSING_SECONDS, Programme
 from repro.harness.run import Run
 from repro.harness.tasks import together
 from repro.harness.traffic import Lane, Traffic
-from workloads.kit import probes
 from workloads.catalogue import MEASURE, Workload
+from workloads.kit import probes
 from workloads.types import Request, Waves
 
 FIRST_ROUND, SHORTEST_ROUND, LONGEST_ROUND = 60.0, 20.0, 600.0

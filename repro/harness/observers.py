@@ -6,20 +6,21 @@ import sys
 from pathlib import Path
 
 from monitors import settings
+from monitors.allowance import Throttled
 from monitors.endpoint import Endpoint
-from monitors.logs.engine_log import EngineLog, LogReader
 from monitors.group import MonitorGroup
+from monitors.logs.engine_log import EngineLog, LogReader
 from monitors.logs.kernel import KernelLog
+from monitors.logs.sources import CommandSource, FileSource, run_briefly
 from monitors.metrics import Metrics
 from monitors.nvml import Nvml, resolve_gpus
 from monitors.ownership import Ownership
 from monitors.processes import Processes, ProcessTree
-from monitors.logs.sources import CommandSource, FileSource, run_briefly
 from repro.harness.options import SetupError
 from repro.harness.run import Run
 from repro.harness.server import port_of
-from workloads.client.http import Client
 from workloads.client.dialects import DIALECTS
+from workloads.client.http import Client
 
 MAX_DUMPS = 8
 INFO_SECONDS = 30  # vLLM's `/server_info` may take longer than other routes are given.
@@ -36,7 +37,8 @@ class Observers:
         options = run.options
         self.tree = ProcessTree()
         self.ownership = Ownership(self.tree, run.info.remote, bool(options.kernel_log_cmd))
-        self.nvml = Nvml(run.add, self.ownership)
+        self._sink = Throttled(run.add)  # For the monitors that pass on whatever they are told.
+        self.nvml = Nvml(self._sink, self.ownership)
         self.logs: list[LogReader] = []
         self._group = MonitorGroup(run.add)
         self._polled: list[Endpoint | Metrics] = []
@@ -45,9 +47,7 @@ class Observers:
 
     def new_log(self) -> LogReader:
         """Another's server may log its users' prompts, so of that only fault excerpts are kept."""
-        self.logs.append(
-            LogReader(self._run.add, self._run.recorder.log if self._launched else None)
-        )
+        self.logs.append(LogReader(self._sink, self._run.log if self._launched else None))
         return self.logs[-1]
 
     async def watch_machine(self) -> None:
@@ -62,7 +62,7 @@ class Observers:
         gpus = ", ".join(f"{gpu.name} at {gpu.pci}" for gpu in self.nvml.gpus)
         run.info.hardware |= {"gpus": gpus, "driver": self.nvml.driver}
         run.save()
-        await self._group.start(KernelLog(run.add, self.ownership, options.kernel_log_cmd))
+        await self._group.start(KernelLog(self._sink, self.ownership, options.kernel_log_cmd))
 
     async def watch_logs(self) -> None:
         options = self._run.options
@@ -119,16 +119,19 @@ class Observers:
             run.say("probe", f"/health {answer}.")
             await self._dump_stacks()
         tails: list[str] = []
-        for log in filter(lambda log: log.tail, self.logs):
+        for log in self.logs:
+            log.catch_up()
             tails += log.tail
             fresh, self._excerpted[log] = log.lines - self._excerpted.get(log, 0), log.lines
-            for line in list(log.tail)[-fresh:] if fresh and not self._launched else ():
-                run.recorder.log(line)
+            if fresh and not self._launched:
+                run.log(list(log.tail)[-fresh:])
         if tails:
             run.say("log_tail", "\n".join(tails))
 
     async def stop(self) -> None:
         await self._group.stop()
+        for log in self.logs:
+            log.catch_up()
 
     async def _dump_stacks(self) -> None:
         if not (py_spy := find_py_spy()):

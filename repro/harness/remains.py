@@ -10,8 +10,8 @@ from dataclasses import dataclass
 
 import psutil
 
-from monitors.processes import ProcessTree
 from monitors.logs.sources import run_briefly
+from monitors.processes import ProcessTree
 
 MARK = "REPRO_BOOT"  # Every descendant inherits it, even one that forks away.
 GRACE_SECONDS, STOP_COMMAND_SECONDS = 10, 120

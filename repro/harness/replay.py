@@ -22,8 +22,8 @@ from repro.harness.programme import CLOSING_SECONDS, Programme
 from repro.harness.run import Run
 from repro.harness.tasks import end_task
 from repro.harness.traffic import Lane, Traffic
-from workloads.kit import probes
 from workloads.client.body import fitted
+from workloads.kit import probes
 from workloads.types import Profile, Request
 
 LEAST_PAUSE = 0.005

@@ -2,10 +2,12 @@
 
 import asyncio
 import os
+import shlex
 import signal
 import time
 import traceback
 from collections.abc import Callable, Coroutine
+from contextlib import AsyncExitStack
 from datetime import datetime
 from itertools import count
 from pathlib import Path
@@ -15,18 +17,24 @@ import msgspec
 import uvloop
 
 from analysis.checks.recorded import finding_event, result_event
-from analysis.weighing.inquiry import Case
 from analysis.judge import Judge
 from analysis.privacy import REDACTED, SECRET_NAME, Redactor
-from analysis.record import Item, RecordError, RunInfo
-from analysis.recorder import Recorder
+from analysis.record import SERVER_LOG, Item, RecordError, RunInfo
+from analysis.recorder import MAX_LOG_BYTES, Recorder
+from analysis.weighing.inquiry import Case
 from monitors import settings
 from monitors.types import Event
 from repro import __version__
 from repro.harness import host, selection
 from repro.harness.options import Options
+from repro.harness.pulse import Pulse
+from repro.harness.tasks import beside
 
 Listener = Callable[[Item], None]
+
+
+class CutShortError(RecordError):
+    """The disk took no more. What it did take can be judged."""
 
 
 def new_folder(command: str) -> Path:
@@ -81,14 +89,16 @@ class Run:
             flags=dict.fromkeys(settings.FLAGS),
         )
         self.folder = Path(options.out) if options.out else new_folder(command)
-        self.recorder = Recorder(self.folder, redactor(options))
+        self.recorder, self.pulse = (
+            Recorder(self.folder, self.info, redactor(options)),
+            Pulse(self.add),
+        )
         self.judge = Judge(self.info)
         self._own = Judge(self.info, own_checks) if own_checks else None
         self._own_recorded: set[int] = set()
         self.ready_at = float("inf")  # Of the first boot; budgets count from here.
         self.interruptions = 0
         self.latest: dict[str, Event] = {}  # Of each kind.
-        self.save()
 
     @property
     def must_end(self) -> bool:
@@ -109,13 +119,17 @@ class Run:
         finally:
             for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
                 signal.signal(number, signal.SIG_IGN)
+            if self.recorder.error:
+                self.say("abandoned", f"the run could not be recorded. {self.recorder.error}")
             self.recorder.close()
-        if error_of_disk := self.recorder.error:
-            raise RecordError(
-                f"{error_of_disk} The run was ended; `repro report` reads its folder."
+        if self.recorder.error:
+            raise CutShortError(
+                f"{self.recorder.error} The run was ended. Make room, or give --out a folder "
+                f"elsewhere; `repro report {shlex.quote(str(self.folder))}` reads what it has."
             )
 
     def add(self, item: Item) -> None:
+        self.pulse.notice_stall(item.t)
         self.recorder.add(item)
         self.judge.feed(item)
         if isinstance(item, Event):
@@ -142,6 +156,13 @@ class Run:
                 fresh = next(f for f in check.findings if id(f) not in self._own_recorded)
                 self._own_recorded.add(id(fresh))
                 self.add(finding_event(fresh))
+
+    def log(self, lines: list[str]) -> None:
+        if not self.recorder.log_is_full:
+            self.recorder.log(lines)
+            if self.recorder.log_is_full:
+                words = f"{SERVER_LOG} ends at {MAX_LOG_BYTES >> 20:,} MiB. The rest is only read."
+                self.say("gap", words)
 
     def say(self, kind: str, text: str, **data: Any) -> None:
         self.add(Event("harness", kind, text, data))
@@ -172,7 +193,11 @@ class Run:
             await asyncio.sleep(0.02)
         return bool(until())
 
-    async def keep_on_disk(self) -> None:
+    def keep_up(self, stack: AsyncExitStack) -> None:
+        beside(stack, self.pulse.beat())
+        beside(stack, self._keep_on_disk())
+
+    async def _keep_on_disk(self) -> None:
         while True:
             await asyncio.sleep(1)
             await asyncio.to_thread(self.recorder.sync)

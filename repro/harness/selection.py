@@ -15,9 +15,8 @@ from analysis.faults.incidents import KINDS
 from analysis.judge import RESULT_NAMES
 from analysis.record import RunInfo
 from repro.harness.options import Options, SetupError
-from workloads.files import prompt_file
-from workloads.files import trace
 from workloads.catalogue import MEASURE, MIX, Workload
+from workloads.files import prompt_file, trace
 from workloads.files.saved import InputError
 from workloads.types import Plan, Request, Script, Waves
 

@@ -10,8 +10,9 @@ from urllib.parse import urlsplit
 
 import psutil
 
+from monitors.logs.sources import OnLines, PipeReader, spawn
 from monitors.processes import ProcessTree
-from monitors.logs.sources import OnLine, PipeReader, spawn
+from repro.harness import host
 from repro.harness.keeper import Keeper
 from repro.harness.options import Options
 from repro.harness.remains import MARK, Remains
@@ -41,16 +42,17 @@ def command_for(options: Options, port: int) -> str | list[str]:
 
 
 class Server:
-    def __init__(self, options: Options, port: int, tree: ProcessTree, on_line: OnLine) -> None:
+    def __init__(self, options: Options, port: int, tree: ProcessTree, on_lines: OnLines) -> None:
         stop = options.stop and options.stop.replace("{port}", str(port))
         self._remains = Remains(tree, secrets.token_hex(8), stop, os.environ | options.variables)
         self._keeper = Keeper(self._remains.mark, stop, self._remains.environment)
         own = {MARK: self._remains.mark, "PYTHONUNBUFFERED": "1"}
-        self._process = spawn(command_for(options, port), self._remains.environment | own)
+        with host.inherited_file_limit():
+            self._process = spawn(command_for(options, port), self._remains.environment | own)
         self._remains.session = self._process.pid
         self._keeper.tell(self._process.pid)
         assert self._process.stdout
-        self._output = PipeReader(self._process.stdout, on_line)
+        self._output = PipeReader(self._process.stdout, on_lines)
         tree.launched = self._process.pid
         tree.add(psutil.Process(self._process.pid))
 

@@ -7,6 +7,7 @@ from contextlib import AsyncExitStack
 from typing import Any
 
 from analysis.weighing.aftermath import Scope
+from repro.harness import host
 from repro.harness.alarm import Alarm
 from repro.harness.boot import Boot
 from repro.harness.fitting import Fitting
@@ -33,8 +34,9 @@ FUTILE_BOOTS = 5
 async def soak(run: Run) -> None:
     client = Client(run.options.url or f"http://127.0.0.1:{free_port()}", run.options.headers)
     run.catch_signals()
+    host.allow_many_streams()
     async with AsyncExitStack() as stack:
-        beside(stack, run.keep_on_disk())
+        run.keep_up(stack)
         driver = Soak(run, client)
         while await driver.one_boot():
             run.latest.clear()
@@ -111,7 +113,7 @@ class Soak:
             await self._rule_out_hang()
             if self._alarm.rings():
                 return await self._examine(observers, task)
-            self._traffic.sample(0)
+            self._traffic.sample()
         return None
 
     async def _rule_out_hang(self) -> None:

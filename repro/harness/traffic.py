@@ -17,14 +17,13 @@ from repro.harness.observers import Observers
 from repro.harness.run import Run
 from workloads.client.body import LENGTH_FIELDS, build_body
 from workloads.client.http import Client
-from workloads.preflight import stated_limit
-from workloads.kit.probes import RECALL_TOKENS
 from workloads.client.reading import TOO_LONG
+from workloads.kit.probes import RECALL_TOKENS
+from workloads.preflight import stated_limit
 from workloads.types import CANARY, OVERLONG, Outcome, Profile, Reply, Request
 
 T = TypeVar("T")
 BUSY_RETRIES, LONGEST_BACKOFF = 8, 30.0
-LAG_SECONDS = 2.0  # A tick this late means that we were not listening, so silence proves nothing.
 UNBOUNDED_TOKENS = 32768  # For a reply with no limit, on a server that states none either.
 
 
@@ -34,6 +33,7 @@ class Flight:
     reply: Reply
     started: float
     task: asyncio.Task[object] | None
+    lost: float  # By the harness, when it started.
 
     @property
     def last_heard(self) -> float:
@@ -103,19 +103,17 @@ class Traffic:
                     return
 
     async def tick(self) -> None:
-        self.sample(0)
         while True:
-            due = time.monotonic() + 1
+            self.sample()
             await asyncio.sleep(1)
-            if (lag := max(0, time.monotonic() - due)) > LAG_SECONDS:
-                self._heard = time.monotonic()
-                self._run.say("note", f"The harness itself stood still for {lag:.0f} s.")
             self._abandoned = max(0, self._abandoned - (self.profile.decode_rate or 0) / 2)
-            self.sample(lag)
 
-    def sample(self, lag: float) -> None:
-        flights = self.flights
-        heard = max([self._heard, *(f.last_heard for f in flights if f.reply.chunk_ms)])
+    def sample(self) -> None:
+        flights, pulse, now = self.flights, self._run.pulse, time.monotonic()
+        pulse.notice_stall(now)
+        heard = max(
+            self._heard, pulse.resumed, *(f.last_heard for f in flights if f.reply.chunk_ms)
+        )
         unanswered = [f.request.prompt_estimate for f in flights if not f.reply.chunk_ms]
         # A tool call, or a whole reply, may be held back until it is complete.
         held = [
@@ -128,13 +126,12 @@ class Traffic:
             "generated": self.generated,
             "completed": self._completed,
             "in_flight": len(flights),
-            "silence": round(time.monotonic() - heard, 3) if flights else 0,
+            "silence": round(max(0, now - heard), 3) if flights else 0,
             "prefill_longest": max(unanswered, default=0),
             "prefill_total": sum(unanswered),
             "held_tokens": max(held, default=0) + int(self._abandoned),
-            "lag": round(lag, 3),
         }
-        self._run.add(Sample("traffic", values))
+        self._run.add(Sample("traffic", values | pulse.reading()))
 
     async def _send(self, request: Request, lane: Lane) -> Reply:
         counts_hits = self.profile.hits_from == "metrics" and request.greedy and not self.flights
@@ -142,7 +139,7 @@ class Traffic:
         before = await self._meter(request) if metered else {}
         earlier, started = lane.last, self._started(request, lane)
         reply = lane.reply = Reply(outcome=Outcome.CANCELLED)
-        flight = Flight(request, reply, started.t, asyncio.current_task())
+        flight = Flight(request, reply, started.t, asyncio.current_task(), self._run.pulse.lost)
         if not self.flights:
             self._heard = started.t
         self.flights.add(flight)
@@ -220,7 +217,8 @@ class Traffic:
         if reply.outcome is Outcome.CANCELLED:
             self._abandoned += max(0, flight.request.max_tokens - reply.generated)
         self._learn_limit(flight.request, reply)
-        self._run.add(Ended(id=number, t=now, reply=reply))
+        lag = round(self._run.pulse.lost - flight.lost, 3)
+        self._run.add(Ended(id=number, t=now, reply=reply, lag=lag))
 
     def _learn_limit(self, request: Request, reply: Reply) -> None:
         known, size = self.profile.context_limit, request.prompt_estimate + request.max_tokens

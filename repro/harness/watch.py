@@ -15,7 +15,7 @@ async def watch(run: Run) -> None:
     observers = Observers(run, client, launched=False)
     run.catch_signals()
     async with AsyncExitStack() as stack:
-        beside(stack, run.keep_on_disk())
+        run.keep_up(stack)
         stack.push_async_callback(observers.stop)
         stack.callback(run.say, "stopping", "The watch is over.")
         try:

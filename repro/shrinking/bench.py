@@ -28,9 +28,9 @@ from repro.harness.server import free_port
 from repro.harness.soak import DYING_SECONDS, STILL_THERE_SECONDS
 from repro.harness.tasks import beside
 from workloads import preflight
-from workloads.kit import probes
 from workloads.client.body import build_body
 from workloads.client.http import Client
+from workloads.kit import probes
 from workloads.types import Json, Outcome, Profile, Reply
 
 BOOT_TRIES = 3

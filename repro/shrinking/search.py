@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterable
 
 from msgspec.structs import replace
 
-from analysis.weighing.noise import Way
 from analysis.reproduction.case import Case
 from analysis.reproduction.outcome import Best, Needed, Shrink
 from analysis.reproduction.symptoms import Aim
+from analysis.weighing.noise import Way
 from repro.shrinking import body_passes, pace, traffic_passes
 from repro.shrinking.problem import Problem, least
 from repro.shrinking.seeds import Seed

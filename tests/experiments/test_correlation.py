@@ -5,11 +5,11 @@ from random import Random
 import pytest
 
 from analysis.correlation.search import correlate
+from analysis.faults.strikes import Strike
 from analysis.privacy import Redactor
 from analysis.record import Ended
 from analysis.recorder import Recorder
 from analysis.report import build
-from analysis.faults.strikes import Strike
 from benchmarks.simulated.records import at_random, converse, reaching, spoiled, traffic, write
 from tests.harness.simulation import Server, Simulation
 
@@ -141,8 +141,7 @@ def test_suspects_that_never_got_a_control_count_as_struck(tmp_path):
                 reply.tokens, reply.logprobs, reply.top = [], [], []
 
     played = Simulation(Crowded()).run("churn", waves=40)
-    recorder = Recorder(tmp_path, Redactor())
-    recorder.describe(played.info)
+    recorder = Recorder(tmp_path, played.info, Redactor())
     for item in played.items:
         recorder.add(item)
     recorder.close()

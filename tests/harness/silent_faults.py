@@ -142,8 +142,8 @@ HABITS = {
 def recorded_run(folder, name):
     simulation = Simulation(server(**FAULTS[name][1])).run()
     simulation.profile.models = ["m"]
-    simulation.info.profile, recorder = simulation.profile, Recorder(folder, Redactor())
-    recorder.describe(simulation.info)
+    simulation.info.profile = simulation.profile
+    recorder = Recorder(folder, simulation.info, Redactor())
     for item in simulation.items:
         recorder.add(item)
     recorder.close()

@@ -14,12 +14,8 @@ import msgspec
 from analysis.judge import Judge
 from analysis.record import Ended, RunInfo, Started
 from monitors.types import Event, Sample
-from workloads import cancel
-from workloads import churn
+from workloads import cancel, churn, protocol, revisit, sweep
 from workloads.kit import probes
-from workloads import protocol
-from workloads import revisit
-from workloads import sweep
 from workloads.text import codewords
 from workloads.types import CANARY, Outcome, Plan, Profile, Reply
 

@@ -7,8 +7,8 @@ import msgspec
 import pytest
 
 from analysis.checks.base import Check
-from analysis.judge import CHECKS, Judge
 from analysis.faults.placement import boundaries
+from analysis.judge import CHECKS, Judge
 from analysis.privacy import Redactor, mask
 from analysis.record import Ended, RecordError, RunInfo, Started
 from analysis.recorder import Recorder
@@ -51,8 +51,7 @@ def judged(tmp_path):
         start = [event(0, "ready"), event(0, "profile", **msgspec.to_builtins(profile))]
         for n in range(10):
             start += exchange(n, n / 10, n / 10 + 0.05, completion_tokens=60, chunk_ms=[10], **DONE)
-        recorder = Recorder(tmp_path, Redactor())
-        recorder.describe(run or info())
+        recorder = Recorder(tmp_path, run or info(), Redactor())
         for item in sorted([*start, *items, event(9000, "stopping")], key=lambda item: item.t):
             recorder.add(item)
         recorder.close()
@@ -241,7 +240,7 @@ def test_a_check_that_throws_is_unknown_and_the_others_go_on():
     class Broken(Check):
         name = "broken"
 
-        def feed(self, item):
+        def on_event(self, event):
             raise KeyError("oops")
 
         def otherwise(self):

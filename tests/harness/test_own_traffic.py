@@ -13,9 +13,8 @@ from analysis.accuracy import is_right
 from analysis.report import build
 from tests.harness.mocks import launch
 from tests.running import kinds, soak
-from workloads.files import prompt_file
-from workloads.files import trace
 from workloads.client.body import build_body
+from workloads.files import prompt_file, trace
 from workloads.files.saved import InputError
 from workloads.types import Outcome, Plan, Profile, Reply
 

@@ -89,7 +89,7 @@ def read(text):
 
     reader = LogReader(sink)
     for line in text.splitlines():
-        reader.live(line)
+        reader.live([line])
     return found
 
 

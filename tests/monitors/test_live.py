@@ -10,10 +10,10 @@ from monitors import nvml
 from monitors.group import MonitorGroup
 from monitors.logs.kernel import KernelLog, KmsgSource
 from monitors.logs.kernel_lines import KernelFinding
+from monitors.logs.sources import CommandSource, FileSource, known_lines
 from monitors.metrics import Metrics
 from monitors.ownership import Ownership
 from monitors.processes import ProcessTree
-from monitors.logs.sources import CommandSource, FileSource, unseen
 
 A, B = "0000:3b:00", "0000:5e:00"
 
@@ -59,8 +59,8 @@ async def eventually(condition):
 
 async def following(source):
     history, lines = [], []
-    await source.open(history.append)
-    return history, lines, asyncio.create_task(source.follow(lines.append))
+    await source.open(history.extend)
+    return history, lines, asyncio.create_task(source.follow(lines.extend))
 
 
 def test_a_file_is_followed_through_truncation_and_rotation(tmp_path):
@@ -100,8 +100,8 @@ def test_a_command_gives_only_new_lines_whether_it_ends_or_not(tmp_path, command
 
 
 def test_a_ring_buffer_that_has_dropped_its_oldest_lines():
-    assert unseen(list("abcd"), list("cdef")) == list("ef")
-    assert unseen(list("ab"), list("xy")) == list("xy")
+    assert known_lines("abcd", "cdef") == 2
+    assert known_lines("ab", "xy") == 0
 
 
 def test_kmsg_records():

@@ -18,11 +18,11 @@ DAY = 86_400
 
 
 def write(folder, items, **options):
-    recorder = Recorder(folder, Redactor())
     flags = {"block_size": 528, "prefill_chunk": 8192, "max_context": 131_072}
-    recorder.describe(
-        RunInfo(version="0", command="soak", started_at="", origin=0, flags=flags, options=options)
+    info = RunInfo(
+        version="0", command="soak", started_at="", origin=0, flags=flags, options=options
     )
+    recorder = Recorder(folder, info, Redactor())
     for item in sorted([Event("harness", "ready", "", t=0), *items], key=lambda item: item.t):
         recorder.add(item)
     recorder.close()

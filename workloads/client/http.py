@@ -2,7 +2,7 @@
 
 import asyncio
 import errno
-import json
+import re
 from collections.abc import Mapping
 from http.client import responses
 from socket import gaierror
@@ -12,11 +12,15 @@ from urllib.parse import urlsplit, urlunsplit
 import msgspec
 
 from workloads.client.body import LENGTH_FIELDS
-from workloads.client.reading import ReplyReader, classify, error_message
-from workloads.types import Json, Outcome, Reply
+from workloads.client.reading import ReplyReader, classify, error_message, mended
 from workloads.client.wire import DisconnectedError, Origin, Page, Response
+from workloads.types import Json, Outcome, Reply
 
-MAX_REPLY_BYTES, MAX_PAGE_BYTES, MAX_REFUSAL_BYTES = 64 << 20, 8 << 20, 1 << 16
+MAX_REPLY_BYTES, MAX_PAGE_BYTES, MAX_REFUSAL_BYTES = 256 << 20, 8 << 20, 1 << 16
+# What a reply may take: at least, for each byte of its request, and for each token.
+LEAST_BYTES, ECHO_BYTES, TOKEN_BYTES = 1 << 20, 16, 4 << 10
+UNCOUNTED_TOKENS = 1 << 16  # Of reasoning, which some servers do not hold to the limit.
+KEPT_CHARS = 1 << 14  # Of a reply without end.
 DEAD, NO_ANSWER = 0, -1  # Statuses of `get`: refused or dropped, and timed out or unroutable.
 OUR_OWN_LIMITS = (errno.EMFILE, errno.ENFILE, errno.EADDRNOTAVAIL, errno.ENOBUFS)
 READ_EVERY = 0.2
@@ -24,13 +28,17 @@ READ_EVERY = 0.2
 
 def base_url(text: str) -> str:
     """The server's root, from an address with or without a scheme, `/v1` or a route."""
-    parts = urlsplit(text.strip() if "://" in text else f"http://{text.strip()}")
-    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+    text = re.sub(r"^:?(?=\d{2,5}(?:/|$))", "localhost:", text.strip().removeprefix("//"))
+    try:
+        parts = urlsplit(text if "://" in text else f"http://{text}")
+        host, port = (parts.hostname or "").encode("idna").decode(), parts.port
+    except ValueError:
+        host, port = "", None
+    named = re.fullmatch(r"[\w.:%-]+", host) and host not in ("http", "https")
+    if not named or port == 0 or parts.scheme not in ("http", "https") or " " in parts.path:
         raise ValueError("it should look like http://localhost:8000")
-    path = parts.path.rstrip("/")
-    for suffix in ("/chat/completions", "/completions", "/models", "/v1"):
-        path = path.removesuffix(suffix)
-    return urlunsplit((parts.scheme, parts.netloc, path, "", ""))
+    path = re.sub(r"(?:/v1)*(?:(?:/chat)?/completions|/models)?/*$", "", parts.path, flags=re.I)
+    return urlunsplit((parts.scheme, parts.netloc, path.rstrip("/"), "", ""))
 
 
 def _is_refusal(error: BaseException) -> bool:
@@ -50,27 +58,36 @@ class Generation(Response):
     together, that work takes a fraction of the CPU.
     """
 
-    def __init__(self, reply: Reply, limit: int, hang_up_chunks: int | None) -> None:
+    def __init__(self, reply: Reply, limit: int, asked: int, hang_up_chunks: int | None) -> None:
+        """`limit` is in tokens, and 0 for none. `asked` is the request's size."""
         super().__init__()
+        self._allowed = LEAST_BYTES + ECHO_BYTES * asked
         self._reply, self._limit, self._hang_up_chunks = reply, limit, hang_up_chunks
         self._reader, self._started = ReplyReader(reply), monotonic()
         self._unread: list[tuple[float, bytes]] = []
-        self._size = 0
+        self._size = self._read_size = 0
         self._late_read: asyncio.TimerHandle | None = None
         self._refusal = b""
-        self._hung_up = False
+        self._hung_up = self._endless = False
 
     def on_body(self, data: bytes) -> None:
+        if self.ended.done():
+            return
         self._unread.append((monotonic(), data))
-        if self._late_read is None or b"[DONE]" in data:  # The connection may stay open after it.
+        self._size += len(data)
+        # The connection may stay open after `[DONE]`.
+        if (
+            self._late_read is None
+            or b"[DONE]" in data
+            or self._size > self._read_size + LEAST_BYTES
+        ):
             self.read()
 
     def read(self) -> None:
         reply, pieces, self._unread = self._reply, self._unread, []
-        reply.status = self.status
+        reply.status, self._read_size = self.status, self._size
         self._cancel_timer()
         for at, data in pieces:
-            self._size += len(data)
             if self.status != 200:
                 self._refusal += data[: MAX_REFUSAL_BYTES - len(self._refusal)]
             elif not reply.done_marker:
@@ -87,17 +104,27 @@ class Generation(Response):
 
     def _is_over(self) -> bool:
         reply, chunks = self._reply, len(self._reply.chunk_ms)
-        if self._size > MAX_REPLY_BYTES:
-            reply.malformed = f"a reply without end: more than {MAX_REPLY_BYTES >> 20} MiB"
+        tokens = (self._limit or UNCOUNTED_TOKENS // 4) + chunks
+        allowed = min(MAX_REPLY_BYTES, self._allowed + TOKEN_BYTES * tokens)
         # Generous, since a chunk may hold less than a token.
-        elif 0 < self._limit < chunks // 8 - 32 and not reply.reasoned:
-            reply.malformed = f"a reply without end: far past its {self._limit} tokens"
+        most_chunks = 8 * (self._limit + 32) + UNCOUNTED_TOKENS * reply.reasoned
+        if self._size > allowed:
+            self._give_up(f"more than {allowed >> 20} MiB")
+        elif self._limit and chunks > most_chunks:
+            self._give_up(f"far past its {self._limit} tokens")
         elif self._hang_up_chunks and chunks >= self._hang_up_chunks:
             self._hung_up = self._hung_up or not (reply.finish_reason or reply.error)
             return self._hung_up or reply.done_marker
         else:
             return reply.done_marker or len(self._refusal) >= MAX_REFUSAL_BYTES
         return True
+
+    def _give_up(self, how: str) -> None:
+        reply, self._endless = self._reply, True
+        reply.malformed = reply.malformed or f"a reply without end: {how}"
+        reply.text, reply.reasoning = reply.text[:KEPT_CHARS], reply.reasoning[:KEPT_CHARS]
+        for call in reply.tool_calls:
+            call.arguments = call.arguments[:KEPT_CHARS]
 
     def close(self) -> None:
         """However the exchange ended, the reply keeps what had come."""
@@ -112,7 +139,7 @@ class Generation(Response):
             status, wait = self.status or 0, self.headers.get("retry-after")
             reply.error = error_message(self._refusal) or responses.get(status, "")
             reply.outcome = classify(status, reply.error, wait is not None)
-            reply.retry_after = float(wait) if wait and wait.isdecimal() else None
+            reply.retry_after = float(wait[:9]) if wait and wait.isdecimal() else None
         elif error and not reply.done_marker:
             if reply.error is None:
                 reply.outcome = Outcome.UNREACHABLE if _is_refusal(error) else Outcome.BROKEN
@@ -120,7 +147,8 @@ class Generation(Response):
                     reply.outcome = Outcome.BUSY  # The server never saw it, so it is sent again.
                 reply.error = _describe(error)
         else:
-            self._reader.finish(int((monotonic() - self._started) * 1000))
+            if not self._endless:
+                self._reader.finish(int((monotonic() - self._started) * 1000))
             reply.outcome = Outcome.COMPLETED if reply.error is None else reply.outcome
 
 
@@ -141,8 +169,8 @@ class Client:
     async def get_json(self, route: str, timeout: float = 5) -> object:
         status, text = await self.get(route, timeout)
         try:
-            return json.loads(text) if status == 200 else None
-        except (ValueError, RecursionError):
+            return msgspec.json.decode(mended(text)) if status == 200 else None
+        except (ValueError, RecursionError, msgspec.MsgspecError):
             return None
 
     async def send(
@@ -151,9 +179,10 @@ class Client:
         """Fills `reply` as the answer comes, and hangs up after `chunks` chunks of output. If we
         are cancelled, the reply keeps what it has."""
         limit = max(n if isinstance(n := body.get(key), int) else 0 for key in LENGTH_FIELDS)
-        response, failure = Generation(reply, limit * bounded, chunks), None
+        data, failure = msgspec.json.encode(body), None
+        response = Generation(reply, max(0, limit) * bounded, len(data), chunks)
         try:
-            await self._origin.exchange(route, msgspec.json.encode(body), response)
+            await self._origin.exchange(route, data, response)
         except OSError as error:
             failure = error
         finally:

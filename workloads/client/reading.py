@@ -5,10 +5,10 @@ import math
 import re
 from collections.abc import Iterable
 from itertools import islice, zip_longest
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
-from msgspec import Struct
+from msgspec import Meta, Struct
 from msgspec.structs import astuple
 
 from workloads.client.sse import EventSplitter
@@ -25,6 +25,7 @@ OVERLOADED = re.compile(
     r"queue|overload|busy|capacity|too many|rate.?limit|no slot|try again|loading|not ready",
     re.I,
 )
+_Count = Annotated[int, Meta(le=1 << 30)]
 
 
 class _Function(Struct):
@@ -75,21 +76,21 @@ class _Choice(Struct):
 
 
 class _Details(Struct):
-    cached_tokens: int | None = None
-    reasoning_tokens: int | None = None
+    cached_tokens: _Count | None = None
+    reasoning_tokens: _Count | None = None
 
 
 class _Usage(Struct):
-    prompt_tokens: int | None = None
-    completion_tokens: int | None = None
+    prompt_tokens: _Count | None = None
+    completion_tokens: _Count | None = None
     prompt_tokens_details: _Details | None = None
     completion_tokens_details: _Details | None = None
 
 
 class _Timings(Struct):
-    cache_n: int | None = None
-    prompt_n: int | None = None
-    predicted_n: int | None = None
+    cache_n: _Count | None = None
+    prompt_n: _Count | None = None
+    predicted_n: _Count | None = None
 
 
 class _Chunk(Struct):
@@ -128,7 +129,23 @@ _decode_plain = msgspec.json.Decoder(_PlainChunk).decode
 
 
 def _finite(value: float | None) -> float | None:
-    return round(value, 5) if value is not None and math.isfinite(value) else None
+    """A logprob. One far above zero is no more a number than NaN is, and would overflow."""
+    return round(max(value, -1e9), 5) if value is not None and -math.inf < value < 500 else None
+
+
+def mended(document: bytes | str) -> bytes:
+    """As strict JSON. Python servers write NaN and -Infinity, and lone surrogates."""
+    value = json.loads(document, parse_constant=lambda _: None, parse_float=_number)
+    return json.dumps(value, ensure_ascii=False).encode(errors="replace")
+
+
+def _number(text: str) -> float | None:
+    return value if math.isfinite(value := float(text)) else None
+
+
+def _known(count: int | None) -> int | None:
+    """Some servers write -1 for a count that they do not have."""
+    return count if count is None or count >= 0 else None
 
 
 def error_message(body: bytes) -> str:
@@ -232,9 +249,8 @@ class ReplyReader:
             return None
         if data.strip().lower() in (b"", b"ping", b"keep-alive", b"keepalive"):
             return None
-        try:  # Python servers write NaN and -Infinity, and lone surrogates.
-            text = json.dumps(json.loads(data, parse_constant=lambda _: None), ensure_ascii=False)
-            return _decode(text.encode(errors="replace"))
+        try:
+            return _decode(mended(data))
         except msgspec.ValidationError as error:
             self._malformed(f"a chunk of the wrong shape ({error})", data)
         except (ValueError, RecursionError, msgspec.MsgspecError):
@@ -314,14 +330,14 @@ class ReplyReader:
     def _take_counts(self, usage: _Usage | None, timings: _Timings | None) -> None:
         reply = self.reply
         if usage and (usage.prompt_tokens or usage.completion_tokens):
-            reply.prompt_tokens = usage.prompt_tokens or reply.prompt_tokens
-            reply.completion_tokens = usage.completion_tokens or reply.completion_tokens
+            reply.prompt_tokens = _known(usage.prompt_tokens) or reply.prompt_tokens
+            reply.completion_tokens = _known(usage.completion_tokens) or reply.completion_tokens
             if usage.prompt_tokens_details:
-                reply.cached_tokens = usage.prompt_tokens_details.cached_tokens
+                reply.cached_tokens = _known(usage.prompt_tokens_details.cached_tokens)
             if usage.completion_tokens_details:
-                reply.reasoning_tokens = usage.completion_tokens_details.reasoning_tokens
+                reply.reasoning_tokens = _known(usage.completion_tokens_details.reasoning_tokens)
         elif timings:
-            reply.completion_tokens = timings.predicted_n or reply.completion_tokens
-            if timings.cache_n is not None and timings.prompt_n is not None:
-                reply.cached_tokens = timings.cache_n
-                reply.prompt_tokens = timings.cache_n + timings.prompt_n
+            reply.completion_tokens = _known(timings.predicted_n) or reply.completion_tokens
+            cached, fresh = _known(timings.cache_n), _known(timings.prompt_n)
+            if cached is not None and fresh is not None:
+                reply.cached_tokens, reply.prompt_tokens = cached, cached + fresh

@@ -8,7 +8,7 @@ class EventSplitter:
     """Bytes in, the data of each complete event out."""
 
     def __init__(self) -> None:
-        self._partial = b""
+        self._partial: list[bytes] = []  # Joined only once, or an endless line would be quadratic.
         self._data: list[bytes] = []
         self._after_cr = False
         self._aside = False  # The event has a name, such as `ping`, that is not a reply's.
@@ -24,7 +24,11 @@ class EventSplitter:
         self._after_cr = chunk.endswith(b"\r")
         if b"\r" in chunk:
             chunk = chunk.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
-        *lines, self._partial = (self._partial + chunk).split(b"\n")
+        *lines, rest = chunk.split(b"\n")
+        if lines:
+            lines[0], self._partial = b"".join([*self._partial, lines[0]]), []
+        if rest:
+            self._partial.append(rest)
         events = []
         for line in lines:
             if line.startswith(b"data: "):

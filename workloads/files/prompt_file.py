@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from workloads.kit import probes
 from workloads.files import saved
 from workloads.files.saved import Entry, InputError
+from workloads.kit import probes
 from workloads.types import Json, Plan, Request, Waves
 
 QUESTIONS = ("prompt", "question", "problem", "instruction", "query", "input", "text", "prompts")

@@ -11,11 +11,11 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from workloads.kit import probes
-from workloads.files import saved
 from workloads.client.body import LENGTH_FIELDS
-from workloads.kit.conversation import MESSAGE_TOKENS
+from workloads.files import saved
 from workloads.files.saved import Entry, InputError
+from workloads.kit import probes
+from workloads.kit.conversation import MESSAGE_TOKENS
 from workloads.text.prose import filler
 from workloads.types import Json, Outcome, Plan, Request, Script, Waves
 

@@ -5,8 +5,8 @@ from random import Random
 
 from msgspec.structs import replace
 
-from workloads.kit.conversation import MESSAGE_TOKENS
 from workloads.client.dialects import DIALECTS
+from workloads.kit.conversation import MESSAGE_TOKENS
 from workloads.text import codewords, prompts
 from workloads.text.prose import filler
 from workloads.text.words import fill

@@ -1,0 +1,42 @@
+"""Picks the few lines of a log that are worth a close look, at hundreds of megabytes a second.
+
+It is made from the readers' own patterns, each widened until RE2 can run them all as one automaton.
+So it may pick a line in vain, but misses none that a pattern would match.
+"""
+
+import re
+from collections.abc import Iterable, Iterator
+
+import re2
+
+from monitors.logs.lines import plain, uncoloured
+
+_LOOK_AROUND = re.compile(r"\(\?<?[!=](?:\\.|[^()\\]|\([^()]*\))*\)")
+_ANCHOR = re.compile(r"(?<![\[\\])[$^]|\\b")
+_BOUNDED_GAP = re.compile(r"(?<!\\)\.\{\d+,\d+\}")  # Counting would multiply the states.
+
+
+def _widened(pattern: re.Pattern[str]) -> str:
+    text = _BOUNDED_GAP.sub(".*", _ANCHOR.sub("", _LOOK_AROUND.sub("", pattern.pattern)))
+    return f"(?{'i' * bool(pattern.flags & re.I)}:{text})"
+
+
+class Sieve:
+    def __init__(self, patterns: Iterable[re.Pattern[str]]) -> None:
+        options = re2.Options()
+        options.never_nl = options.never_capture = True
+        options.max_mem, options.log_errors = 32 << 20, False
+        self._search = re2.compile("|".join(map(_widened, patterns)).encode(), options).search
+
+    def pick(self, lines: list[str]) -> Iterator[int]:
+        """Their indices, in order."""
+        text = "\n".join(lines)
+        if text.startswith("{") or "\n{" in text:
+            text = "\n".join([plain(line).replace("\n", " ") for line in lines])
+        data, at, index = uncoloured(text).encode(errors="replace"), 0, 0
+        while match := self._search(data, at):
+            index += data.count(b"\n", at, match.end())
+            yield index
+            if not (at := data.find(b"\n", match.end()) + 1):
+                return
+            index += 1
