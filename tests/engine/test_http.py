@@ -7,6 +7,7 @@ import urllib.error
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 
 from monitors import metrics
@@ -48,6 +49,13 @@ def post(url, body):
 def readings(url):
     with urllib.request.urlopen(f"{url}/metrics") as response:
         return metrics.parse(response.read().decode())[0]
+
+
+def test_it_listens_on_loopback_alone(url):
+    children = psutil.Process().children()
+    sockets = [s for child in children for s in child.net_connections() if s.status == "LISTEN"]
+    port = int(url.rpartition(":")[2])
+    assert [s.laddr.ip for s in sockets if s.laddr.port == port] == ["127.0.0.1"]
 
 
 def test_streamed_and_whole_replies_are_the_same(client):

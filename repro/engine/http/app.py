@@ -6,8 +6,8 @@ from typing import TypeVar
 
 import msgspec
 from aiohttp import web
+from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler
-from jinja2 import TemplateError
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, ProcessCollector
 from prometheus_client.exposition import generate_latest
 
@@ -22,8 +22,11 @@ from repro.engine.sequence import Sequence
 from repro.engine.tokenizer import Tokenizer
 
 T = TypeVar("T")
-MAX_BODY_BYTES = 16 << 20
+# Far more than a prompt that fits needs. Tokenising takes some 300 bytes for each byte of text.
+BODY_BYTES, BODY_BYTES_PER_TOKEN = 1 << 20, 32
+BODY_SECONDS = 30.0
 DEFAULT_COMPLETION_TOKENS = 16
+BROKEN_HTTP = (HttpProcessingError, web.RequestPayloadError)
 
 
 class EngineError(Exception):
@@ -39,9 +42,25 @@ def _event(value: object) -> bytes:
     return b"data: " + msgspec.json.encode(value) + b"\n\n"
 
 
+async def _read(request: web.Request) -> bytes:
+    try:
+        # aiohttp never wakes a reader whose chunks turn out broken, so this also ends that wait.
+        async with asyncio.timeout(BODY_SECONDS):
+            return await request.read()
+    except TimeoutError:
+        message = "The body did not arrive whole. Check its Content-Length or its chunks."
+        raise BadRequestError(message, status=408) from None
+    except web.HTTPRequestEntityTooLarge as error:
+        message = f"The body is over {request.client_max_size} bytes, too long for the context."
+        raise BadRequestError(message, status=413) from error
+    except BROKEN_HTTP as error:
+        message = "The body does not fit its Content-Encoding or Transfer-Encoding."
+        raise BadRequestError(message) from error
+
+
 async def _parse(request: web.Request, kind: type[T]) -> T:
     try:
-        return msgspec.json.decode(await request.read(), type=kind)
+        return msgspec.json.decode(await _read(request), type=kind)
     except (msgspec.MsgspecError, UnicodeError, RecursionError) as error:
         raise BadRequestError(f"Invalid request body: {error}") from error
 
@@ -63,9 +82,15 @@ async def _errors(request: web.Request, handler: Handler) -> web.StreamResponse:
     try:
         return await handler(request)
     except BadRequestError as error:
-        return _json(error_body(str(error), error.status, error.param), error.status)
+        response = _json(error_body(str(error), error.status, error.param), error.status)
+        if request.content.exception() or not request.content.is_eof():
+            response.force_close()  # There is no telling where the next request would begin.
+        return response
     except web.HTTPClientError as error:
-        return _json(error_body(error.reason, error.status), error.status)
+        response = _json(error_body(error.reason, error.status), error.status)
+        if "Allow" in error.headers:
+            response.headers["Allow"] = error.headers["Allow"]
+        return response
     except EngineError as error:
         return _json(error_body(str(error), 500), 500)
 
@@ -79,7 +104,8 @@ class Api:
         ProcessCollector(registry=self._registry)
 
     def application(self) -> web.Application:
-        app = web.Application(middlewares=[_errors], client_max_size=MAX_BODY_BYTES)
+        most = BODY_BYTES + BODY_BYTES_PER_TOKEN * self._config.max_model_len
+        app = web.Application(middlewares=[_errors], client_max_size=most)
         app.add_routes(
             [
                 web.get("/health", self.health),
@@ -146,7 +172,7 @@ class Api:
                 body.add_generation_prompt,
                 body.chat_template_kwargs,
             )
-        except (TemplateError, TypeError, ValueError, RecursionError) as error:
+        except Exception as error:  # A template is a program, and the client gives its variables.
             raise BadRequestError(f"The chat template refused this: {error}", "messages") from error
 
     async def _encode(self, prompt: str | list[int]) -> list[int]:

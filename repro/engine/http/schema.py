@@ -12,7 +12,15 @@ from repro.engine.sequence import Sampling
 Count = Annotated[int, Meta(ge=1, le=2**31)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 TopLogprobs = Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)]
-Word = Annotated[str, Meta(min_length=1)]
+NonEmpty = Annotated[str, Meta(min_length=1)]
+MAX_STOPS = 256  # Each is searched for at every token, in the loop that serves all streams.
+# The values that ask for nothing, of the refused fields in which "zero or empty" does not say it.
+NEUTRAL: dict[str, tuple[object, ...]] = {
+    "n": (1,),
+    "best_of": (1,),
+    "prompt_logprobs": (),
+    "response_format": ({}, {"type": "text"}),
+}
 
 
 class BadRequestError(Exception):
@@ -66,7 +74,7 @@ class Body(Struct, kw_only=True):
     max_tokens: Count | None = None
     min_tokens: Annotated[int, Meta(ge=0, le=2**31)] = 0
     ignore_eos: bool = False
-    stop: Word | list[Word] | None = None
+    stop: NonEmpty | Annotated[list[NonEmpty], Meta(max_length=MAX_STOPS)] | None = None
     seed: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | None = None
     temperature: Annotated[float, Meta(ge=0, le=100)] | None = None
     top_k: Annotated[int, Meta(ge=-1)] | None = None
@@ -74,9 +82,9 @@ class Body(Struct, kw_only=True):
     presence_penalty: Penalty | None = None
     frequency_penalty: Penalty | None = None
     repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] | None = None
-    cache_salt: Word | None = None
+    cache_salt: NonEmpty | None = None
     return_token_ids: bool | None = False
-    # Read only to be refused.
+    # From `n` on, fields are read only to be refused.
     n: Any = None
     best_of: Any = None
     echo: Any = None
@@ -96,10 +104,10 @@ class Body(Struct, kw_only=True):
     continue_final_message: Any = None
 
     def refuse_unsupported(self) -> None:
-        neutral = {"n": 1, "best_of": 1, "response_format": {"type": "text"}}
         fields = Body.__struct_fields__
         for name in fields[fields.index("n") :]:
-            if (value := getattr(self, name)) and value != neutral.get(name):
+            value = getattr(self, name)
+            if value is not None and value not in NEUTRAL.get(name, (0, "", [], {})):
                 raise BadRequestError(f"This server does not support `{name}`.", name)
 
     @property

@@ -4,6 +4,8 @@ import json
 import re
 from typing import Any
 
+import msgspec
+
 FUNCTION = re.compile(r"\s*<function=([^>\n]+)>(.*)</function>\s*", re.DOTALL)
 PARAMETER = re.compile(r"<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>", re.DOTALL)
 PYTHON_WORDS = {"True": True, "False": False, "None": None}
@@ -24,9 +26,10 @@ def parse_call(text: str, tools: list[dict[str, Any]]) -> dict[str, str] | None:
 
 
 def json_or_text(text: str) -> Any:
+    """Stricter than `json.loads`, whose lone surrogates could be neither tokenised nor sent."""
     try:
-        return json.loads(text)
-    except (ValueError, RecursionError):
+        return msgspec.json.decode(text)
+    except (msgspec.DecodeError, RecursionError):
         return text
 
 
