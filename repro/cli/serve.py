@@ -1,5 +1,6 @@
 """`repro serve`: the one command that imports the engine."""
 
+import math
 import os
 import secrets
 import sys
@@ -45,16 +46,31 @@ def _injections(
                 raise ValueError(value)
         except ValueError:
             raise click.BadParameter(
-                f"{value!r} is not STEP:RATE. STEP is one of {', '.join(INJECTION_POINTS)}, and "
-                "RATE is from 0 to 1, as in draw:0.01."
+                f"{value!r} is not POINT:RATE. POINT is one of {', '.join(INJECTION_POINTS)}, "
+                "and RATE is from 0 to 1, as in draw:0.01."
             ) from None
         found.append((point, float(rate)))
     return tuple(found)
 
 
+def _host(_: click.Context, __: click.Parameter, host: str) -> str:
+    """An empty one, as an unset variable gives, would listen on every interface."""
+    try:
+        if host.encode("idna"):
+            return host
+    except UnicodeError:
+        pass
+    raise click.BadParameter(f"{host!r} is not an address or a host name, such as 127.0.0.1.")
+
+
 @click.command(context_settings={"show_default": True})
-@click.option("--port", type=click.IntRange(0, 65535), default=8000)
-@click.option("--host", default="127.0.0.1")
+@click.option("--port", type=click.IntRange(0, 65535), default=8000, help="0 takes a free one.")
+@click.option(
+    "--host",
+    default="127.0.0.1",
+    callback=_host,
+    help="The address to listen on. The server asks for no API key.",
+)
 @click.option(
     "--model",
     type=click.Path(exists=True, file_okay=False, path_type=Path),
@@ -73,7 +89,7 @@ def _injections(
 @click.option(
     "--threads",
     type=click.IntRange(1, 256),
-    help="That compute, on a CPU.  [default: half of the cores, up to 8]",
+    help="Threads that compute, on a CPU.  [default: half of the cores, up to 8]",
 )
 @click.option(
     "--async-scheduling/--no-async-scheduling",
@@ -134,10 +150,10 @@ def _injections(
 )
 @click.option(
     "--inject",
-    metavar="STEP:RATE",
+    metavar="POINT:RATE",
     multiple=True,
     callback=_injections,
-    help=f"Make this share of one step fail: {', '.join(INJECTION_POINTS)}. May be repeated.",
+    help=f"Fail this share of one part of a step: {', '.join(INJECTION_POINTS)}. May be repeated.",
 )
 @click.option(
     "--numeric-noise",
@@ -186,6 +202,8 @@ def serve(
         settings["seed"] = secrets.randbits(32)
     if settings["stall_ms"] is None:
         settings["stall_ms"] = max((DEFECTS[name].stall_ms for name in defects), default=0)
+    elif math.isnan(settings["stall_ms"]):
+        raise click.UsageError("--stall-ms must be a number from 0 to 1000.")
     torch.set_num_threads(1)
     try:
         config = configure(model or CHECKPOINT, device, **settings)

@@ -27,7 +27,10 @@ def test_every_defect_is_listed_plantable_and_explained_in_the_docs():
 @pytest.mark.parametrize(
     ("flags", "words"),
     [
-        (["--inject", "draw"], "STEP:RATE"),
+        (["--inject", "draw"], "POINT:RATE"),
+        (["--host", ""], "such as 127.0.0.1"),
+        (["--host", "127.0..1"], "such as 127.0.0.1"),
+        (["--stall-ms", "nan"], "from 0 to 1000"),
         (["--inject", "draw:2"], "from 0 to 1"),
         (["--inject", "sample:0.1"], "sampler-read"),
         (["--defect", "late"], "late-accept-wait"),
