@@ -11,15 +11,14 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader
 
-import repro.engine
+from repro.engine.config import CHECKPOINT
 from repro.engine.kernels import Kernels, twins
-from repro.engine.kernels.sequence import causal_attention, causal_conv, chunked_delta_rule
+from repro.engine.kernels.mixers import causal_attention, causal_conv, chunked_delta_rule
 from repro.engine.model import GatedDeltaNet, Model
 from repro.engine.model_config import ModelConfig
 from repro.engine.weights import published
 from training.batches import Batches
 
-CHECKPOINT = Path(repro.engine.__file__).parent / "checkpoint"
 DRAFT_DEPTH = 3
 DRAFT_WEIGHT = 0.15
 

@@ -9,7 +9,7 @@ import psutil
 import torch
 
 from repro.engine import weights
-from repro.engine.config import CHECKPOINT, EngineConfig
+from repro.engine.config import BLOCK_SIZE, CHECKPOINT, EngineConfig
 from repro.engine.device import DTYPES, kv_shape
 from repro.engine.model_config import CheckpointError, ModelConfig
 from repro.engine.state_pool import slot_floats
@@ -43,7 +43,9 @@ def configure(model: Path, device: str, **settings: Any) -> EngineConfig:
     if model.resolve() != CHECKPOINT.resolve():
         chosen["served_model_name"] = model.resolve().name
     if "max_model_len" in given:  # Room for one request, with the null block and the drafts.
-        chosen["num_blocks"] = max(EngineConfig.num_blocks, given["max_model_len"] // 16 + 4)
+        chosen["num_blocks"] = max(
+            EngineConfig.num_blocks, given["max_model_len"] // BLOCK_SIZE + 4
+        )
     config = EngineConfig(model=model, device=device, **chosen | given)
     free = psutil.virtual_memory().available if device == "cpu" else torch.cuda.mem_get_info()[0]
     return fit(config, shape, SHARE * free, set(given))

@@ -62,7 +62,7 @@ def _template_source(folder: Path) -> str:
 
 
 class ChatTemplate:
-    """With what transformers gives a template. Rendering raises `TemplateError` on a refusal."""
+    """With the filters and functions that transformers gives a template."""
 
     def __init__(self, folder: Path) -> None:
         environment = ImmutableSandboxedEnvironment(

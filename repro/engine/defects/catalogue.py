@@ -13,9 +13,7 @@ class Defect:
     shows_as: tuple[str, ...]
     conjectured: bool = False  # The public report gave only a symptom, so the mechanism is ours.
     stall_ms: float = 0  # The delay that widens its race, unless `--stall-ms` gives another.
-    flags: tuple[
-        str, ...
-    ] = ()  # The engine's flags that meet its needs, where the defaults do not.
+    flags: tuple[str, ...] = ()  # Those that meet its needs, where the defaults do not.
 
 
 DEFECTS = {

@@ -214,7 +214,7 @@ class Api:
                 whole = Piece()
                 async for piece in _pieces(inbox, text):
                     whole.extend(piece)
-                return _json(writer.write(whole) | {"usage": writer.usage(text.tokens)})
+                return _json(writer.write(whole) | {"usage": writer.usage(text.generated)})
             options = body.stream_options or schema.StreamOptions()
             response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
             try:
@@ -224,10 +224,10 @@ class Api:
                     async for piece in _pieces(inbox, text):
                         chunk = writer.write(piece)
                         if options.include_usage and options.continuous_usage_stats:
-                            chunk["usage"] = writer.usage(text.tokens)
+                            chunk["usage"] = writer.usage(text.generated)
                         await response.write(_event(chunk))
                     if options.include_usage:
-                        tail = _event(writer.usage_chunk(text.tokens))
+                        tail = _event(writer.usage_chunk(text.generated))
                 except EngineError as error:
                     tail = _event(error_body(str(error), 500))
                 await response.write_eof(tail + b"data: [DONE]\n\n")

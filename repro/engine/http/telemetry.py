@@ -49,11 +49,8 @@ class Metrics(Collector):
         self._scheduler = scheduler
 
     def collect(self) -> Iterator[Metric]:
-        scheduler, config, counters = (
-            self._scheduler,
-            self._scheduler.config,
-            self._scheduler.counters,
-        )
+        scheduler = self._scheduler
+        config, counters = scheduler.config, scheduler.counters
         gauges = {
             "num_requests_running": len(scheduler.running),
             "num_requests_waiting": len(scheduler.waiting),

@@ -38,7 +38,7 @@ class TextStream:
         self._held = ""  # May be the start of a stop string.
         self._call: str | None = None  # The tool call being written.
         self._calls = 0
-        self.tokens = 0
+        self.generated = 0
 
     def feed(self, tokens: list[Token], finish_reason: str | None) -> Piece:
         piece = Piece(finish_reason=finish_reason)
@@ -46,11 +46,11 @@ class TextStream:
             special, spell = self._tokenizer.special, self._tokenizer.token_bytes
             spelled = b"".join([spell(token.id) for token in tokens if token.id not in special])
             piece.text = self._decoder.decode(spelled, final=finish_reason is not None)
-            piece.tokens, self.tokens = tokens, self.tokens + len(tokens)
+            piece.tokens, self.generated = tokens, self.generated + len(tokens)
             return piece
         for token in tokens:
             piece.tokens.append(token)
-            self.tokens += 1
+            self.generated += 1
             before = len(self._held)
             if token.id not in self._tokenizer.special:
                 self._read(self._decoder.decode(self._tokenizer.token_bytes(token.id)), piece)
@@ -87,7 +87,7 @@ class TextStream:
         """Only a stop that ends in the newest token counts: `min_tokens` passed over the others."""
         places = (self._held.find(stop, max(0, before - len(stop) + 1)) for stop in self._stops)
         found = [at for at in places if at >= 0]
-        if not found or self.tokens <= self._min_tokens:
+        if not found or self.generated <= self._min_tokens:
             return False
         self._held = self._held[: min(found)]
         return True

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from repro.engine.config import NULL
 from repro.engine.kernels.lookup import Guard
-from repro.engine.kernels.sequence import CHUNK
+from repro.engine.kernels.mixers import CHUNK
 from repro.engine.upload import upload_each
 
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from repro.engine.config import CACHED
-from repro.engine.kernels import sequence, twins
+from repro.engine.kernels import mixers, twins
 from repro.engine.kernels.lookup import Guard, Lookup, Rows
 from repro.engine.kernels.packed import Packed, Piece
 from tests.engine.kernels.helpers import assert_close, changed, views
@@ -82,7 +82,7 @@ def test_chunked_prefill_equals_the_recurrence(either, random, length, repeats):
 
 def dense_attention(q, cache, blocks, length):
     keys, values = cache[blocks].flatten(0, 1)[None, :length].float().unbind(2)
-    return sequence.causal_attention(q.float(), keys, values).to(q.dtype)
+    return mixers.causal_attention(q.float(), keys, values).to(q.dtype)
 
 
 @pytest.mark.parametrize("tokens", [1, 4])

@@ -14,8 +14,8 @@ from torch import Tensor
 from repro.engine import config
 from repro.engine.kernels.gpu.launch import block, by_token, precision
 from repro.engine.kernels.gpu.lookup import admit, guard_arguments
+from repro.engine.kernels.mixers import CHUNK
 from repro.engine.kernels.packed import Packed
-from repro.engine.kernels.sequence import CHUNK
 
 SOLVE = {"num_warps": 4}
 WALK = {"BV": 64, "num_warps": 4, "num_stages": 3}

@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from repro.engine.config import BLOCK_SIZE
+from repro.engine.kernels.mixers import causal_attention
 from repro.engine.kernels.packed import Packed
-from repro.engine.kernels.sequence import causal_attention
 
 GROUP_TOKENS = 4096  # Gathered at once, so that they stay in a core's cache.
 GROUP_PADDING = 512  # Tokens of padding that cost about as much as one more group.

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from repro.engine.config import CACHED, NULL
+from repro.engine.kernels.mixers import causal_conv, chunked_delta_rule
 from repro.engine.kernels.packed import Packed
-from repro.engine.kernels.sequence import causal_conv, chunked_delta_rule
 
 Mixer = Callable[[slice, Tensor], tuple[Tensor, Tensor]]
 

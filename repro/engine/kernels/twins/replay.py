@@ -5,7 +5,7 @@ from torch import Tensor
 
 from repro.engine.config import NULL
 from repro.engine.kernels.lookup import Rows
-from repro.engine.kernels.sequence import unit_heads
+from repro.engine.kernels.mixers import unit_heads
 from repro.engine.kernels.twins.state import write, zero_closed
 from repro.engine.kernels.window import Window
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from repro.engine.config import NULL
 from repro.engine.kernels.lookup import Rows
-from repro.engine.kernels.sequence import causal_conv, unit_heads
+from repro.engine.kernels.mixers import causal_conv, unit_heads
 
 
 def write(states: Tensor, slots: Tensor, values: Tensor) -> None:
