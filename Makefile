@@ -39,12 +39,12 @@ scorecard: install
 
 # A missed target fails the run, but not before all have been measured.
 bench: install
-	status=0; for part in overhead 'serving cpu'; do \
+	status=0; for part in overhead endurance kills 'serving cpu'; do \
 		$(PYTHON) -m benchmarks.$$part || status=1; done; exit $$status
 
 bench-gpu: install
 	$(if $(INSTALLED),$(PYTHON) -m pip install --quiet -c constraints.txt -e '.[bench]')
-	status=0; for part in kernels 'serving cuda' 'detection race' endurance; do \
+	status=0; for part in kernels 'serving cuda' 'detection race' engine_endurance; do \
 		$(PYTHON) -m benchmarks.$$part || status=1; done; exit $$status
 
 error-rates: install

@@ -1,122 +1,156 @@
-"""The sound engine through millions of tokens, with cancels and too small a cache.
+"""The harness at scale: many streams, a million requests, and a log of a gigabyte.
 
-`python -m benchmarks.endurance [TOKENS]`. Greedy replies are held against those of an engine with
-no drafts, overlap or cache, so a fault that only changes the text is seen too.
+`python -m benchmarks.endurance [streams] [million] [scan]`; about 25 minutes on two cores, with
+6 GB in the temporary folder.
 """
 
-import asyncio
+import json
+import os
+import re
+import resource
+import signal
+import subprocess
 import sys
+import tempfile
 import time
-from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import takewhile
+from pathlib import Path
 from random import Random
-from typing import Any
 
-import aiohttp
-import uvloop
-
-from benchmarks.client import complete, metrics, serving, session, token_ids
+from analysis import record
+from benchmarks.fast_server import running, served
 from benchmarks.targets import Targets
-from repro.engine.config import CHECKPOINT
-from repro.engine.tokenizer import Tokenizer
-from workloads.text import prompts
-from workloads.text.prose import filler
-from workloads.text.words import fill
 
-STREAMS, PROMPTS, REPLY_TOKENS, CANCELS = 160, 96, 768, 0.25
-FLAGS = ["--max-model-len", 4096, "--num-gpu-blocks-override", 3600]
-PLAIN = ["--speculative-tokens", 0, "--no-async-scheduling", "--no-enable-prefix-caching"]
-NEAR_TIE = 2e-3  # Between two logprobs: rounding may choose either token.
-SAMPLED = {"temperature": 0.8, "top_p": 0.95, "frequency_penalty": 0.2}
-
-
-def make_prompts() -> list[list[int]]:
-    rng, tokenizer = Random(0), Tokenizer(CHECKPOINT)
-    openings = [filler(rng, 400) for _ in range(8)]
-
-    def prompt() -> list[int]:
-        text = rng.choice(openings) + filler(rng, rng.randrange(1200))
-        text += f"\n\n{fill(rng.choice(prompts.WRITE_UPS), rng)}"
-        return tokenizer.encode(tokenizer.template.render([{"role": "user", "content": text}]))
-
-    return [prompt() for _ in range(PROMPTS)]
+REPRO = [sys.executable, "-m", "repro"]
+STREAMS, REQUESTS, LOG_BYTES = 1000, 1_000_000, 10**9
+CORE = "\x1b[0;36m(EngineCore pid=77)\x1b[0;0m"
+HEALTHY = (
+    '(APIServer pid=41) INFO:     10.0.0.{n}:5{n} - "POST /v1/chat/completions HTTP/1.1" 200 OK',
+    f"{CORE} INFO 03-02 10:00:00 [loggers.py:259] Avg prompt throughput: {{n}}.5 tokens/s, Avg "
+    "generation throughput: 80.1 tokens/s, Running: 3 reqs, GPU KV cache usage: 4.1%",
+    "[2026-03-02 10:00:00 TP0] Prefill batch, #new-seq: 1, #new-token: {n}, #cached-token: 0",
+    "slot update_slots: id  2 | task {n} | memory_seq_rm [{n}, end)",
+    "WARNING 03-02 10:00:00 [serving.py:88] Request {n} failed validation; using the default",
+    "Mar  2 10:00:00 node kernel: [{n}.000001] veth{n}: entered promiscuous mode",
+)
+FAULTS = (
+    "[9.5] NVRM: Xid (PCI:0000:3b:00): 31, pid=77, name=python3, Ch 00000008\n"
+    f"{CORE} RuntimeError: CUDA error: an illegal memory access was encountered\n"
+)
 
 
-class Traffic:
-    def __init__(self, client: aiohttp.ClientSession, url: str, tokens: int) -> None:
-        self.client, self.url, self.tokens = client, url, tokens
-        self.counts: Counter[str] = Counter()
-        self._known: list[tuple[list[int], list[int], list[float]]] = []
-        self._seconds = 1.0  # What a request has lately taken, which is when cancels fall.
-
-    async def learn(self, url: str, prompt: list[int]) -> None:
-        """The greedy reply, and at each token its lead over the next best."""
-        reply = await complete(self.client, url, prompt, max_tokens=REPLY_TOKENS, logprobs=3)
-        tops = [
-            [*top.values(), -99] for choice in reply for top in choice["logprobs"]["top_logprobs"]
-        ]
-        self._known.append((prompt, token_ids(reply), [top[0] - top[1] for top in tops]))
-
-    async def stream(self, seed: int) -> None:
-        rng = Random(seed)
-        while self.counts["tokens"] < self.tokens:
-            patience = rng.random() * self._seconds if rng.random() < CANCELS else None
-            try:
-                async with asyncio.timeout(patience) as limit:
-                    await self._request(rng)
-            except TimeoutError:
-                if not limit.expired():
-                    raise
-                self.counts["cancelled"] += 1
-
-    async def _request(self, rng: Random) -> None:
-        prompt, expected, leads = rng.choice(self._known)
-        # Some go on from within the known reply, and so hit the cache on generated text.
-        given = rng.randrange(len(expected)) if rng.random() < 0.3 else 0
-        sampled, started = rng.random() < 0.003, time.monotonic()
-        options: dict[str, Any] = {"max_tokens": len(expected) - given} | (
-            SAMPLED if sampled else {}
-        )
-        reply = token_ids(
-            await complete(self.client, self.url, prompt + expected[:given], **options)
-        )
-        self._seconds = time.monotonic() - started
-        self.counts.update(tokens=len(reply), completed=1)
-        if not sampled and reply != expected[given:]:
-            pairs = enumerate(zip(reply, expected[given:], strict=False), given)
-            parted = next((at for at, (ours, known) in pairs if ours != known), None)
-            self.counts[
-                "near ties" if parted is not None and leads[parted] < NEAR_TIE else "wrong"
-            ] += 1
+@dataclass(frozen=True)
+class Spent:
+    status: int
+    seconds: float
+    peak_mb: float
 
 
-async def endure(url: str, plain: str, tokens: int) -> int:
-    async with session() as client:
-        traffic = Traffic(client, url, tokens)
-        await asyncio.gather(*(traffic.learn(plain, prompt) for prompt in make_prompts()))
-        started = time.monotonic()
-        await asyncio.gather(*map(traffic.stream, range(STREAMS)))
-        await asyncio.sleep(1)  # For the last cancels to arrive.
-        found, counts = await metrics(client, url), traffic.counts
-    print(
-        f"{counts['tokens']:,} tokens in {time.monotonic() - started:.0f} s: "
-        f"{counts['completed']:,} requests completed, {counts['cancelled']:,} cancelled, "
-        f"{found['num_preemptions_total']:,.0f} preemptions, "
-        f"{found['prefix_cache_hits_total']:,.0f} tokens from the cache"
-    )
+def spend(*arguments: object, output: Path, look: Callable[[int], None] = lambda _: None) -> Spent:
+    """Runs a command of `repro`, and meanwhile calls `look` with its pid."""
+    began, peak, command = time.monotonic(), 0.0, [*REPRO, *map(str, arguments)]
+    with output.open("wb") as file, subprocess.Popen(command, stdout=file, stderr=file) as process:
+        try:
+            while process.poll() is None:
+                peak = max(peak, _memory_mb(process.pid, "VmHWM"))
+                look(process.pid)
+                time.sleep(0.1)
+        finally:
+            process.terminate()
+    return Spent(process.returncode, time.monotonic() - began, peak)
+
+
+def _memory_mb(pid: int, field: str) -> float:
+    match = re.search(rf"{field}:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())
+    return int(match[1]) * 1024 / 1e6 if match else 0
+
+
+def streams(folder: Path, targets: Targets) -> None:
+    trace, out = folder / "trace.jsonl", folder / "run"
+    trace.write_text('{"input_length": 128, "output_length": 256}\n' * 3 * STREAMS)
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with running(gap_ms=50) as url:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (512, limits[1]))  # Which the harness must lift.
+        traffic = ("--url", url, "--stress", "--trace", trace, "--concurrency", STREAMS)
+        spent = spend("soak", *traffic, "--out", out, output=folder / "output")
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    exposure = json.loads((out / record.SUMMARY).read_text())["exposure"]
+    print(f"{exposure['outcomes']} in {spent.seconds:.0f} s and {spent.peak_mb:.0f} MB")
+    peak = exposure["peak_concurrency"]
+    targets.require(f"{peak:,} streams at once, and clean", peak >= STREAMS and not spent.status)
+
+
+def million(folder: Path, targets: Targets) -> None:
+    """The default mix, whose requests are some 4 kB each on disk."""
+    out, output, memory = folder / "run", folder / "output", list[float]()
+    count = 0
+    with running(gap_ms=0) as url:
+
+        def until_served(pid: int) -> None:
+            nonlocal count
+            if count < REQUESTS and (count := served(url)["requests"]) >= REQUESTS / 10:
+                memory.append(_memory_mb(pid, "VmRSS"))
+                if count >= REQUESTS:
+                    os.kill(pid, signal.SIGINT)
+
+        traffic = ("--url", url, "--stress", "--seed", 0, "--duration", "3h")
+        soak = spend("soak", *traffic, "--out", out, output=output, look=until_served)
+    if count < REQUESTS:
+        sys.exit(f"The soak ended early:\n{output.read_text()[-2000:]}")
+    requests = json.loads((out / record.SUMMARY).read_text())["requests"]
+    size = (out / record.REQUESTS).stat().st_size / 1e9
+    print(f"{requests:,} requests in {soak.seconds:,.0f} s; {size:.1f} GB on disk")
+    first, last = memory[0], memory[-1]
+    targets.require("the verdict is clean", not soak.status)
+    targets.require(f"{soak.peak_mb:.0f} MB at most, its report included", soak.peak_mb < 300)
+    targets.require(f"{first:.0f} MB after a tenth, {last:.0f} at the end", last <= 1.1 * first)
+    tenth = spend("report", _first_part(out, requests // 10), output=output)
+    whole = spend("report", out, output=output)
+    targets.require(f"report in {whole.seconds:.1f} s", whole.seconds < 60 and not whole.status)
+    targets.require(f"report in {whole.peak_mb:.0f} MB", whole.peak_mb < 2000)
+    times = whole.seconds / tenth.seconds
+    targets.require(f"{times:.1f} times the {tenth.seconds:.1f} s of its first tenth", times < 11)
+
+
+def _first_part(run: Path, requests: int) -> Path:
+    part, starts = run.with_name("part"), record.Record(run).requests()
+    end = next(item.t for item in starts if item.id >= requests)
+    part.mkdir()
+    (part / record.RUN).write_bytes((run / record.RUN).read_bytes())
+    for name in (record.REQUESTS, record.EVENTS, record.SAMPLES):
+        with (run / name).open("rb") as lines, (part / name).open("wb") as file:
+            file.writelines(takewhile(lambda line: json.loads(line)["t"] < end, lines))
+    return part
+
+
+def scan(folder: Path, targets: Targets) -> None:
+    rng, log, output = Random(0), folder / "log", folder / "output"
+    lines = (rng.choice(HEALTHY).format(n=rng.randrange(256)) for _ in range(90_000))
+    block, spent, planted = "".join([*(f"{line}\n" for line in lines), FAULTS]).encode(), [], 0
+    for size in (LOG_BYTES // 10, LOG_BYTES):
+        with log.open("ab") as file:
+            while file.tell() < size:
+                planted += 2 * bool(file.write(block))
+        spent.append(spend("scan", "--json", log, output=output))
+    found, speed = len(output.read_text().splitlines()), log.stat().st_size / 1e6 / spent[1].seconds
+    small, large = (each.peak_mb for each in spent)
+    targets.require(f"scan finds {found} of {planted} faults", found == planted)
+    targets.require(f"scan at {speed:.0f} MB/s", speed >= 50)
+    targets.require(f"{small:.0f} MB for a tenth, {large:.0f} for all", large <= 1.1 * small)
+
+
+PARTS = {"streams": streams, "million": million, "scan": scan}
+
+
+def main(names: list[str]) -> int:
     targets = Targets()
-    wrong, ties, held = counts["wrong"], counts["near ties"], found["kv_cache_usage_perc"]
-    targets.require(f"{wrong} wrong replies, with {ties} that parted at a near tie", not wrong)
-    targets.require(f"{held:.2%} of the blocks held at the end", held == 0)
-    targets.require(
-        "cancels and pressure", min(counts["cancelled"], found["num_preemptions_total"]) > 0
-    )
+    for name in names:
+        with tempfile.TemporaryDirectory() as folder:
+            PARTS[name](Path(folder), targets)
     return targets.status
 
 
-def main(tokens: str = "5000000", *flags: str) -> int:
-    with serving(*FLAGS, *flags) as server, serving(*PLAIN, *flags) as plain:
-        return uvloop.run(endure(server.wait_for_url(), plain.wait_for_url(), int(tokens)))
-
-
 if __name__ == "__main__":
-    sys.exit(main(*sys.argv[1:]))
+    sys.exit(main(sys.argv[1:] or list(PARTS)))

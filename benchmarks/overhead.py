@@ -18,15 +18,14 @@ import sys
 import tempfile
 import time
 import urllib.request
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 from statistics import median
 
 import psutil
 
+from benchmarks.fast_server import running, served
 from benchmarks.targets import Targets
-from repro.harness.server import free_port
 
 CACHE = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "repro-servers"
 PEERS = {"aiperf": ["aiperf==0.13.0"], "guidellm": ["torch==2.13.0", "guidellm==0.8.1"]}
@@ -78,33 +77,12 @@ def command(client: str, url: str, requests: int, folder: Path) -> list[str]:
     return [str(peer(client)), *shlex.split(flags)]
 
 
-def served(url: str) -> int:
-    with urllib.request.urlopen(f"{url}/served") as page:
-        return int(json.load(page)["tokens"])
-
-
-@contextmanager
-def fast_server(gap_ms: int) -> Iterator[str]:
-    url = f"http://127.0.0.1:{(port := free_port())}"
-    module = [sys.executable, "-m", "benchmarks.fast_server"]
-    with subprocess.Popen([*module, str(port), "--gap-ms", str(gap_ms)]) as server:
-        try:
-            for _ in range(200):
-                with suppress(OSError):
-                    served(url)
-                    break
-                time.sleep(0.05)
-            yield url
-        finally:
-            server.terminate()
-
-
 def spend(client: str, url: str, requests: int) -> tuple[float, int]:
     """The CPU seconds of the client's tree, and the tokens that it was sent."""
     with tempfile.TemporaryDirectory() as folder:
         words = command(client, url, requests, Path(folder))
         offline = {"HF_HUB_OFFLINE": "1"} if client == "guidellm" else {}
-        tokens, before = served(url), resource.getrusage(resource.RUSAGE_CHILDREN)
+        tokens, before = served(url)["tokens"], resource.getrusage(resource.RUSAGE_CHILDREN)
         done = subprocess.run(
             words, cwd=folder, env=os.environ | offline, capture_output=True, text=True
         )
@@ -114,7 +92,7 @@ def spend(client: str, url: str, requests: int) -> tuple[float, int]:
         sys.exit(
             f"{client} exited with status {done.returncode}:\n{(done.stdout + done.stderr)[-4000:]}"
         )
-    return sum(after[:2]) - sum(before[:2]), served(url) - tokens
+    return sum(after[:2]) - sum(before[:2]), served(url)["tokens"] - tokens
 
 
 def _adopt_orphans() -> None:
@@ -165,7 +143,7 @@ def main(clients: list[str]) -> int:
     targets = Targets()
     _adopt_orphans()
     for gap_ms, times in CHEAPER.items():
-        with fast_server(gap_ms) as url:
+        with running(gap_ms) as url:
             costs = {client: cost(client, url, gap_ms) for client in clients}
             starts = [first_request_seconds(url) for _ in range(5 * (not gap_ms))]
         figures = ", ".join(f"{client} {value:.1f}" for client, value in costs.items())
