@@ -15,7 +15,7 @@ from analysis.checks.features import Stops, Structured, Unstreamed
 from analysis.checks.gpu import Gpu
 from analysis.checks.hang import Hang
 from analysis.checks.leak import Leak
-from analysis.checks.recorded import Recorded
+from analysis.checks.own import Recorded
 from analysis.checks.replies import Errors, Protocol
 from analysis.checks.resources import Gauges, Memory
 from analysis.checks.seeds import Seeds

@@ -121,7 +121,8 @@ def _first_part(run: Path, requests: int) -> Path:
     (part / record.RUN).write_bytes((run / record.RUN).read_bytes())
     for name in (record.REQUESTS, record.EVENTS, record.SAMPLES):
         with (run / name).open("rb") as lines, (part / name).open("wb") as file:
-            file.writelines(takewhile(lambda line: json.loads(line)["t"] < end, lines))
+            for line in takewhile(lambda line: json.loads(line)["t"] < end, lines):
+                file.write(line)
     return part
 
 

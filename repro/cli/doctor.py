@@ -15,7 +15,7 @@ REMEDIES = {
     "readings, and Xids come from the kernel log alone.",
     "host pids": "In a container, add `--pid host`, or name the server's GPUs with --gpus.",
     "py-spy": "`pip install py-spy` adds the Python stacks of a hung server to the report.",
-    "engine": "`pip install torch` for the embedded engine. Other servers can be soaked without.",
+    "engine": "Other servers can be soaked without it.",
 }
 
 
@@ -58,6 +58,7 @@ def _helpers() -> "Iterator[Row]":
 
     from monitors.ownership import sees_host_pids
     from repro.harness.observers import find_py_spy
+    from repro.harness.options import NO_ENGINE, engine_is_installed
 
     visible = sees_host_pids()
     yield (
@@ -67,7 +68,5 @@ def _helpers() -> "Iterator[Row]":
     )
     py_spy = find_py_spy()
     yield "py-spy", py_spy is not None, py_spy or "not installed"
-    try:
-        yield "engine", True, f"torch {metadata.version('torch')}"
-    except metadata.PackageNotFoundError:
-        yield "engine", False, "torch is not installed"
+    installed = engine_is_installed()
+    yield "engine", installed, f"torch {metadata.version('torch')}" if installed else NO_ENGINE

@@ -185,6 +185,10 @@ def serve(
     **settings: Any,
 ) -> None:
     """Run the embedded engine alone."""
+    from repro.harness.options import NO_ENGINE, engine_is_installed
+
+    if not engine_is_installed():
+        raise click.UsageError(NO_ENGINE)
     import torch
 
     from repro.engine.http.server import serve as run

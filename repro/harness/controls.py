@@ -41,7 +41,7 @@ class Controls:
             await together(self._traffic.advance(lane, go_on) for lane in lanes)
             self._seconds += clock.now() - began
             self._served[case.topic] += clock.now() - began
-            if go_on() and case.probe is probe and case in self._run.cases:
+            if go_on() and case.probe is probe and case in self._run.judge.cases:
                 self._unanswered.add(control)  # The server stayed busy.
 
     def _next(self, elapsed: float, left: float, least: Urgency) -> Case | None:
@@ -59,7 +59,7 @@ class Controls:
             return within and fits and case.control not in self._unanswered
 
         return min(
-            filter(is_due, self._run.cases),
+            filter(is_due, self._run.judge.cases),
             key=lambda case: (
                 -case.urgency,
                 self._served[case.topic] // TURN_SECONDS,

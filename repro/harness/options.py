@@ -1,13 +1,21 @@
 """What the user asked for. The fields are the command line's options, by the same names."""
 
+from importlib.util import find_spec
 from typing import Any
 from urllib.parse import urlsplit
 
 from msgspec import Struct
 
+ENGINE_NEEDS = ("torch", "aiohttp", "safetensors", "tokenizers")
+NO_ENGINE = f"The embedded engine is not installed: `pip install {' '.join(ENGINE_NEEDS)}`."
+
 
 class SetupError(Exception):
     """The run cannot be made as asked. The message names the cause and the way out."""
+
+
+def engine_is_installed() -> bool:
+    return all(map(find_spec, ENGINE_NEEDS))
 
 
 class Options(Struct, kw_only=True):

@@ -6,9 +6,11 @@ import shlex
 import signal
 import time
 import traceback
+from collections import Counter
 from collections.abc import Callable, Coroutine
 from contextlib import AsyncExitStack
 from datetime import datetime
+from functools import partial
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -16,17 +18,16 @@ from typing import Any
 import msgspec
 import uvloop
 
-from analysis.checks.recorded import finding_event, result_event
+from analysis.checks.own import Host, finding_event, result_event
 from analysis.judge import Judge
 from analysis.privacy import REDACTED, SECRET_NAME, Redactor
 from analysis.record import SERVER_LOG, Item, RecordError, RunInfo
 from analysis.recorder import MAX_LOG_BYTES, Recorder
-from analysis.weighing.inquiry import Case
 from monitors import settings
 from monitors.types import Event
 from repro import __version__
 from repro.harness import host, selection
-from repro.harness.options import Options
+from repro.harness.options import NO_ENGINE, Options, SetupError, engine_is_installed
 from repro.harness.pulse import Pulse
 from repro.harness.tasks import beside
 
@@ -74,6 +75,8 @@ def public(options: Options) -> dict[str, Any]:
 class Run:
     def __init__(self, command: str, options: Options, listener: Listener) -> None:
         self.options, self._listener = options, listener
+        if command != "watch" and not (options.launch or options.url or engine_is_installed()):
+            raise SetupError(f"{NO_ENGINE} Or name another server with --launch or --url.")
         # First, so that a mistake in a file leaves no empty folder behind.
         self.workloads, own_checks = selection.workloads(options), selection.checks(options)
         self.info = RunInfo(
@@ -94,8 +97,9 @@ class Run:
             Pulse(self.add),
         )
         self.judge = Judge(self.info)
-        self._own = Judge(self.info, own_checks) if own_checks else None
-        self._own_recorded: set[int] = set()
+        hosts = [partial(Host, check) for check in own_checks]
+        self._own = Judge(self.info, hosts) if hosts else None
+        self._own_recorded = Counter[str]()  # Findings, by check.
         self.ready_at = float("inf")  # Of the first boot; budgets count from here.
         self.interruptions = 0
         self.latest: dict[str, Event] = {}  # Of each kind.
@@ -103,10 +107,6 @@ class Run:
     @property
     def must_end(self) -> bool:
         return bool(self.interruptions or self.recorder.error)
-
-    @property
-    def cases(self) -> list[Case]:
-        return self.judge.cases + (self._own.cases if self._own else [])
 
     def carry_out(self, work: Callable[["Run"], Coroutine[Any, Any, None]]) -> None:
         """From here on the process ignores signals: the report is owed, and takes only a moment."""
@@ -152,10 +152,9 @@ class Run:
 
     def _record_own_findings(self, own: Judge) -> None:
         for check in own.checks:
-            while check.findings and id(check.findings[-1]) not in self._own_recorded:
-                fresh = next(f for f in check.findings if id(f) not in self._own_recorded)
-                self._own_recorded.add(id(fresh))
-                self.add(finding_event(fresh))
+            while (done := self._own_recorded[check.name]) < len(check.findings):
+                self._own_recorded[check.name] += 1
+                self.add(finding_event(check.findings[done]))
 
     def log(self, lines: list[str]) -> None:
         if not self.recorder.log_is_full:

@@ -35,6 +35,12 @@ def test_help_imports_nothing_heavy():
         (values.COUNT, "1.1M", 1_100_000),
         (values.COUNT, "30,000", 30_000),
         (values.URL, "localhost:8000/v1/", "http://localhost:8000"),
+        (values.URL, " HTTP://[::1]:8000/V1// ", "http://[::1]:8000"),
+        (values.URL, ":8000/v1/models", "http://localhost:8000"),
+        (values.URL, "8000", "http://localhost:8000"),
+        (values.URL, "10.0.0.5", "http://10.0.0.5"),
+        (values.DURATION, "1 hour 30 mins", 5400),
+        (values.COUNT, "1e6", 1_000_000),
         (values.URL, "https://example.org/llm/v1/chat/completions", "https://example.org/llm"),
     ],
 )
@@ -58,6 +64,13 @@ def test_values_as_people_type_them(kind, text, value):
         (["--extra-body", "[1]"], "JSON object"),
         (["--header", "nonsense"], "Name: value"),
         (["--url", "ftp://host"], "should look like"),
+        (["--url", "http:/localhost:8000"], "should look like"),
+        (["--url", "localhost:80000"], "should look like"),
+        (["--url", "local host"], "should look like"),
+        (["--tokens", "9" * 400], "such as 5000"),
+        (["--extra-body", "{top_k: 1}"], "JSON object"),
+        (["--extra-body", '{"a": NaN}'], "JSON object"),
+        (["--duration"], "requires an argument"),
         (["--launch", "server"], "{port}"),
         (["--no-async-scheduling"], "go after `--`"),
         (["--url", "localhost:1", "--defect", "x"], "embedded engine"),
@@ -67,6 +80,7 @@ def test_values_as_people_type_them(kind, text, value):
 def test_bad_usage_gets_the_way_out(arguments, words):
     result = invoke("soak", *arguments)
     assert result.exit_code == 2 and words in result.output
+    assert len(result.output.splitlines()) == 1
 
 
 def test_a_folder_that_holds_anything_is_left_alone(tmp_path):

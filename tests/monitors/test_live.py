@@ -1,12 +1,14 @@
 """The monitors against files, commands and a stand-in for NVML."""
 
 import asyncio
+import threading
 from types import SimpleNamespace
 
 import pynvml
 import pytest
 
 from monitors import nvml
+from monitors.allowance import Throttled
 from monitors.group import MonitorGroup
 from monitors.logs.kernel import KernelLog, KmsgSource
 from monitors.logs.kernel_lines import KernelFinding
@@ -14,6 +16,7 @@ from monitors.logs.sources import CommandSource, FileSource, known_lines
 from monitors.metrics import Metrics
 from monitors.ownership import Ownership
 from monitors.processes import ProcessTree
+from monitors.types import Event
 
 A, B = "0000:3b:00", "0000:5e:00"
 
@@ -71,14 +74,23 @@ def test_a_file_is_followed_through_truncation_and_rotation(tmp_path):
         history, lines, task = await following(source)
         path.write_text("cut\n")
         await eventually(lambda: lines)
-        path.rename(tmp_path / "log.1")
-        path.write_text("rotated, and longer than before\n")
+        path.write_text("cut, and grown back at once\n")
         await eventually(lambda: lines[1:])
+        with path.open("a", buffering=1) as old:
+            path.rename(tmp_path / "log.1")
+            path.touch()
+            await asyncio.sleep(0.3)
+            old.write("late\n")
+        path.write_text("rotated\n")
+        await eventually(lambda: lines[3:])
         task.cancel()
         source.close()
         return history, lines
 
-    assert asyncio.run(scenario()) == (["an old line"], ["cut", "rotated, and longer than before"])
+    assert asyncio.run(scenario()) == (
+        ["an old line"],
+        ["cut", "cut, and grown back at once", "late", "rotated"],
+    )
 
 
 @pytest.mark.parametrize("command", ["cat", "tail -f"])
@@ -183,3 +195,32 @@ def test_nvml_reads_what_it_can_and_reports_only_new_errors(card):
     assert nvml.resolve_gpus(["0", "GPU-abc", "5E:00.0"], monitor.gpus) == {A, B}
     with pytest.raises(ValueError, match="PCI address"):
         nvml.resolve_gpus(["1"], monitor.gpus)
+
+
+@pytest.mark.parametrize("from_the_start", [True, False])
+def test_an_nvml_call_that_blocks_is_a_note(card, monkeypatch, from_the_start):
+    items, stuck, released = [], from_the_start, threading.Event()
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetTemperature", lambda *_: stuck and released.wait())
+
+    async def scenario():
+        nonlocal stuck
+        group = MonitorGroup(items.append)
+        monkeypatch.setattr(nvml, "CALL_TIMEOUT", 1 if stuck else 30)
+        await group.start(nvml.Nvml(items.append, ownership()))
+        monkeypatch.setattr(nvml, "CALL_TIMEOUT", 1)
+        stuck = True
+        await eventually(lambda: "gap" in [getattr(item, "kind", "") for item in items])
+        await group.stop()
+
+    asyncio.run(scenario())
+    released.set()
+    assert "an NVML call did not return within 1 s" in items[-1].text
+
+
+def test_a_storm_of_one_event_hides_no_other():
+    items = []
+    sink = Throttled(items.append)
+    for owner in ["other"] * 5000 + ["ours"]:
+        sink(Event("kernel", "xid", "", {"owner": owner}))
+    assert len(items) < 500 and items[-1].data == {"owner": "ours"}
+    assert [item.kind for item in items].count("gap") == 1
