@@ -15,6 +15,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from repro.experiments.git import git
+from repro.experiments.tether import tethered
 from repro.harness.options import Options, SetupError
 
 PLACEHOLDER = "{version}"
@@ -99,14 +100,14 @@ def _check_out(repository: str, commit: str, tree: Path) -> None:
 
 
 def _run(command: str, environment: Mapping[str, str]) -> None:
-    with tempfile.TemporaryFile() as output:
+    with tempfile.TemporaryFile() as output, tethered() as tether:
         process = subprocess.Popen(
             command,
             shell=True,
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=output,
-            env=environment,
+            env={**environment, **tether},
             start_new_session=True,
         )
         try:

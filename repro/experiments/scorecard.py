@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import subprocess
 import sys
 from collections.abc import Callable, Iterator
@@ -20,6 +21,7 @@ from repro import __version__
 from repro.experiments.jobs import Job
 from repro.experiments.pool import Pool
 from repro.experiments.session import held
+from repro.experiments.tether import tethered
 from repro.harness.options import Options
 from repro.shrinking.bench import Bench
 from workloads.types import Profile
@@ -123,9 +125,16 @@ def shrink_missing(
 
 def _shrink(run: Path) -> None:
     command = [sys.executable, "-P", "-m", "repro", "shrink", str(run.absolute())]
-    with subprocess.Popen(
-        command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, start_new_session=True
-    ) as process:
+    with (
+        tethered() as tether,
+        subprocess.Popen(
+            command,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.PIPE,
+            env=os.environ | tether,
+            start_new_session=True,
+        ) as process,
+    ):
         try:
             said = process.communicate()[1].decode(errors="replace")
         finally:

@@ -20,6 +20,7 @@ from msgspec.structs import replace
 from analysis.faults.incidents import FATAL, UNNAMED, sort_out
 from analysis.record import RunInfo
 from analysis.reproduction.script import shows
+from repro.experiments.tether import tethered
 from repro.harness.boot import Boot
 from repro.harness.observers import STRAGGLER_SECONDS, Observers
 from repro.harness.options import Options, SetupError
@@ -75,8 +76,14 @@ class Bench:
         """With `lasting`, a boot that has shown the fault is not used again."""
         self._options, self._signature, self._profile = options, signature, profile
         self._lasting = lasting
-        self._loop = asyncio.Runner(loop_factory=uvloop.new_event_loop)
-        self._folder = Path(tempfile.mkdtemp(prefix="repro-shrink-"))
+        with contextlib.ExitStack() as stack:
+            scratch = tempfile.TemporaryDirectory(
+                prefix="repro-shrink-", ignore_cleanup_errors=True
+            )
+            self._folder = Path(stack.enter_context(scratch))
+            self._tether = stack.enter_context(tethered(self._folder))
+            self._loop = stack.enter_context(asyncio.Runner(loop_factory=uvloop.new_event_loop))
+            self._held = stack.pop_all()
         self._stack = AsyncExitStack()
         self._run: Run | None = None
         self._answer: str | None = None  # The canary's, while all was well.
@@ -98,11 +105,8 @@ class Bench:
         return self._loop.run(self._attempt(script, fresh and self.restarts, longest))
 
     def close(self) -> None:
-        try:
+        with self._held:
             self._loop.run(self._stop())
-        finally:
-            self._loop.close()
-            shutil.rmtree(self._folder, ignore_errors=True)
 
     async def _attempt(self, script: str, fresh: bool, longest: float) -> Try:
         if self._run and not self._fresh and (fresh or not await self._is_healthy()):
@@ -180,7 +184,7 @@ class Bench:
                 stdin=asyncio.subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
-                env=os.environ | variables,
+                env=os.environ | variables | self._tether,
                 start_new_session=True,
             )
             if not (ended := await run.wait(longest, lambda: process.returncode is not None)):
