@@ -35,12 +35,14 @@ class Experiment:
             try:
                 if not (self.folder / link).resolve().is_relative_to(self.folder.resolve()):
                     raise RecordError(f"{link} leads out of the experiment's folder.")
-                trial = trial_of(*load(self.folder / link, self._judge_again))
+                Record(self.folder / link)
             except RecordError as error:
                 said = f"Unreadable: {error}"
                 trial = Trial(
                     folder=link, verdict="inconclusive", sentence=said, exposure=Exposure()
                 )
+            else:  # Outside the `try`: a summary that cannot be written must not change the count.
+                trial = trial_of(*load(self.folder / link, self._judge_again))
             self._trials[link] = replace(trial, folder=link, node=boot.node)
         return self._trials[link]
 

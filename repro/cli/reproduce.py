@@ -1,5 +1,6 @@
 """`repro replay`, `repro shrink` and `repro explain`: from a fault to a bug report."""
 
+import contextlib
 import json
 import random
 import time
@@ -16,6 +17,7 @@ from repro.cli.verdicts import conclude, failing_clearly
 if TYPE_CHECKING:
     from analysis.faults.listing import Fault
     from analysis.record import Record
+    from analysis.summary import Summary
     from repro.experiments.pool import Say
     from repro.harness.options import Options
 
@@ -87,9 +89,7 @@ def explain(suspect: tuple[str, ...], boots: int | None, **given: Any) -> None:
     """
     from msgspec.structs import replace
 
-    from analysis.faults.incidents import matches
-    from analysis.reproduction import history, symptoms
-    from analysis.summary import summarise
+    from analysis.reproduction import symptoms
     from repro.experiments import arms
 
     (options, means), say = split(given), narrator()
@@ -104,10 +104,8 @@ def explain(suspect: tuple[str, ...], boots: int | None, **given: Any) -> None:
         options.validate()
         for text in suspect:
             arms.setup("given by --suspect", text, options)
-        record = _soaked(options, share(SOAK_SHARE))
-        summary = summarise(record)
-    wanted = [fault for fault in summary.faults if matches(fault.signature, options.fault)]
-    if not (fault := history.chosen(wanted if options.fault else summary.faults, ())):
+        record, summary = _soaked(options, share(SOAK_SHARE), say)
+    if not (fault := _followed(summary, options)):
         conclude(record.folder)
     say(f"{summary.sentence} Following `{fault.signature}`.")
     base = replace(options, seed=record.info.seed, duration=None, tokens=None, out=None)
@@ -122,34 +120,43 @@ def explain(suspect: tuple[str, ...], boots: int | None, **given: Any) -> None:
     conclude(record.folder)
 
 
-def _soaked(options: "Options", seconds: float | None) -> "Record":
+def _followed(summary: "Summary", options: "Options") -> "Fault | None":
+    from analysis.faults.incidents import matches
+    from analysis.reproduction import history
+
+    wanted = [f for f in summary.faults if not options.fault or matches(f.signature, options.fault)]
+    return history.chosen(wanted, ())
+
+
+def _soaked(options: "Options", seconds: float | None, say: "Say") -> "tuple[Record, Summary]":
     """The run in --out, if it found a fault with these options, or else a new one."""
     from msgspec.structs import replace
 
+    from analysis.experiment.loading import load
     from analysis.record import RUN, Record, RecordError
-    from analysis.summary import summarise
+    from repro.experiments import folders
     from repro.experiments.session import FREE
     from repro.harness.run import public
     from repro.harness.soak import soak
 
-    if options.out and (Path(options.out) / RUN).exists():
-        record, now = Record(Path(options.out)), json.loads(json.dumps(public(options)))
-        was, free = record.info.options, (*FREE, "duration")
-        changed = [name for name in now if name not in free and was.get(name) != now[name]]
-        if changed:
-            raise RecordError(
-                f"{options.out} holds a run that differs from this one in: "
-                f"{', '.join(changed).replace('_', '-')}. Give the same options to go on from it, "
-                "or another --out."
-            )
-        if not summarise(record).faults:
-            raise RecordError(f"{options.out} holds a soak with no fault. Give another --out.")
-        return record
-    seed = random.randrange(1_000_000) if options.seed is None else options.seed
-    bounds = [bound for bound in (options.duration, seconds) if bound]
-    return Record(
-        record_run("explain", soak, replace(options, seed=seed, duration=min(bounds, default=None)))
-    )
+    def binding(given: dict[str, Any]) -> dict[str, Any]:
+        return {name: value for name, value in given.items() if name not in (*FREE, "duration")}
+
+    out = Path(options.out) if options.out else None
+    with folders.locked(out) if out else contextlib.nullcontext():
+        if out and (out / RUN).exists():
+            info, now = Record(out).info, json.loads(json.dumps(public(options)))
+            folders.require_same(out, "a run", binding(info.options), binding(now))
+            record, summary = load(out, judge_again=True)
+            if _followed(summary, options):
+                return record, summary
+            if info.command != "explain":
+                raise RecordError(f"{out} holds a soak with no fault. Give another --out.")
+            say(f"The earlier soak found no fault. It is now in {folders.move_run_aside(out)}.")
+        seed = random.randrange(1_000_000) if options.seed is None else options.seed
+        duration = min(filter(None, [options.duration, seconds]), default=None)
+        folder = record_run("explain", soak, replace(options, seed=seed, duration=duration))
+    return load(folder, judge_again=True)
 
 
 def _find_needs(
@@ -197,12 +204,11 @@ def _shrink(
     boots: int | None,
 ) -> bool:
     """Whether it ended in a reproducer."""
-    from analysis.record import RUN
-    from repro.experiments.session import held
+    from repro.experiments.folders import locked
     from repro.shrinking.files import write_issue
     from repro.shrinking.shrinker import Shrinker
 
-    with carrying_on(record.folder), held(record.folder, RUN, None):
+    with carrying_on(record.folder), locked(record.folder):
         shrinker = Shrinker(record, fault, options, say)
         say(f"Shrinking `{fault.signature}`.")
         on_signals(shrinker.interrupt)

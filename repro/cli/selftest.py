@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING
 import click
 
 from repro.cli import values
-from repro.cli.conduct import interrupt_on_signals
+from repro.cli.conduct import carrying_on, interrupt_on_signals
 from repro.cli.options import CLUSTER
-from repro.cli.verdicts import failing_clearly, one_line, table
+from repro.cli.verdicts import one_line, table
 from repro.engine.defects.catalogue import CONTROLS, DEFECTS
 
 if TYPE_CHECKING:
@@ -83,7 +83,7 @@ def selftest(
     by_name, interrupted = {case.name: case for case in cases}, False
     settings = {"duration": duration, "control-duration": control_duration, "flags": flags}
     with (
-        failing_clearly(),
+        carrying_on(out),
         scorecard.open_card(out, dict(settings)) as card,
         open_pool(out, click.echo, ray, gpus_per_boot) as pool,
     ):

@@ -3,8 +3,8 @@
 import contextlib
 import subprocess
 import sys
-import tempfile
 import time
+from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,6 +17,8 @@ from repro.experiments.builds import Build, BuildError, prepared
 from repro.experiments.worker import INTERRUPTED, REFUSED
 from repro.harness.options import Options, SetupError
 from repro.harness.run import redactor
+
+LAST_LINES = 40  # Of a failed worker's output.
 
 
 @dataclass(frozen=True)
@@ -59,27 +61,26 @@ def run_here(
 
 def _soak(options: Options, environment: Mapping[str, str] | None) -> None:
     command = [sys.executable, "-P", "-m", "repro.experiments.worker"]
-    with tempfile.TemporaryFile() as output:
-        process = subprocess.Popen(
-            command,
-            stdin=subprocess.PIPE,
-            stdout=output,
-            stderr=output,
-            env=environment,
-            start_new_session=True,
-        )
-        assert process.stdin
+    # A pipe and no file, so that it can still say that the disk is full.
+    with subprocess.Popen(
+        command,
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        env=environment,
+        start_new_session=True,
+    ) as process:
+        assert process.stdin and process.stdout
         try:
             with contextlib.suppress(BrokenPipeError):
                 process.stdin.write(msgspec.json.encode(options) + b"\n")
                 process.stdin.flush()
-            process.wait()
+            said = b"".join(deque(process.stdout, LAST_LINES)).decode(errors="replace").strip()
         finally:
             with contextlib.suppress(BrokenPipeError):
                 process.stdin.close()  # Which tells it to stop its server.
+            process.stdout.read()
             process.wait()
-        output.seek(0)
-        said = output.read().decode(errors="replace").strip()[-4000:]
     if process.returncode == INTERRUPTED or process.returncode < 0:
         raise LostError("its harness was stopped")
     if process.returncode:

@@ -11,15 +11,11 @@ from pathlib import Path
 
 import msgspec
 
-from analysis import record
 from repro import __version__
+from repro.experiments.folders import RUN_FILES
 from repro.experiments.jobs import Done, Job, run_here
 from repro.harness.options import Options, SetupError
 
-FILES = (
-    record.RUN, record.REQUESTS, record.EVENTS, record.SAMPLES, record.SERVER_LOG, record.SUMMARY,
-    record.REPORT,
-)  # fmt: skip
 DEVICES = "CUDA_VISIBLE_DEVICES"
 
 
@@ -75,13 +71,13 @@ def boot(parcel: Parcel) -> tuple[Done, dict[str, bytes]]:
             options = msgspec.structs.replace(options, gpus=granted or options.gpus)
         job, folder = replace(parcel.job, options=options), Path(scratch, "run")
         done = run_here(job, folder, _workshop(parcel.experiment), environment)
-        present = [name for name in FILES if (folder / name).exists()]
+        present = [name for name in RUN_FILES if (folder / name).exists()]
         return done, {name: zlib.compress((folder / name).read_bytes(), 1) for name in present}
 
 
 def unpack(files: dict[str, bytes], folder: Path) -> None:
     folder.mkdir(parents=True)
-    for name in files.keys() & {*FILES}:
+    for name in files.keys() & {*RUN_FILES}:
         (folder / name).write_bytes(zlib.decompress(files[name]))
 
 

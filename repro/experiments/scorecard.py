@@ -12,15 +12,16 @@ from statistics import median
 
 from msgspec import Struct
 
+from analysis.experiment.journal import Name
 from analysis.experiment.loading import load
 from analysis.record import FORMAT, RecordError, read_versioned
 from analysis.recorder import write_json
 from analysis.reproduction import outcome, script
 from analysis.summary import Shrunk
 from repro import __version__
+from repro.experiments import folders
 from repro.experiments.jobs import Job
 from repro.experiments.pool import Pool
-from repro.experiments.session import held
 from repro.experiments.tether import tethered
 from repro.harness.options import Options
 from repro.shrinking.bench import Bench
@@ -44,7 +45,7 @@ class Case:
 class Trial(Struct, kw_only=True):
     case: str
     seed: int
-    folder: str
+    folder: Name
     verdict: str
     kind: str | None = None
     seconds: float | None = None  # From readiness to the finding.
@@ -65,11 +66,9 @@ class Scorecard(Struct, kw_only=True):
 def open_card(folder: Path, settings: dict[str, object]) -> Iterator[Scorecard]:
     """The folder's own, if it was begun with the same settings."""
     fresh = Scorecard(version=__version__, settings=json.loads(json.dumps(settings)))
-    with held(folder, SCORECARD, fresh):
-        try:
-            card = read_versioned(folder / SCORECARD, Scorecard)
-        except OSError as error:
-            raise RecordError(f"Cannot use {folder}: {error.strerror}.") from error
+    with folders.locked(folder):
+        folders.begin(folder / SCORECARD, fresh)
+        card = read_versioned(folder / SCORECARD, Scorecard)
         if (card.version, card.settings) != (fresh.version, fresh.settings):
             raise RecordError(
                 f"{folder} was begun by version {card.version} with {card.settings}. "

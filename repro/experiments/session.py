@@ -1,9 +1,7 @@
 """An experiment in progress: its folder, its clock and its boots. The same command resumes it."""
 
 import contextlib
-import fcntl
 import math
-import os
 import random
 import time
 from collections.abc import Iterator, Sequence
@@ -21,10 +19,10 @@ from analysis.experiment import journal as journals
 from analysis.experiment.journal import BOOTS, JOURNAL, PILOT, Boot, Journal
 from analysis.experiment.trial import Trial, signatures
 from analysis.experiment.verdict import Experiment
-from analysis.record import RecordError
 from analysis.recorder import write_json
 from analysis.wording import lasting
 from repro import __version__
+from repro.experiments import folders
 from repro.experiments.jobs import Done, Job
 from repro.experiments.pool import Pool, Say, open_pool
 from repro.experiments.remote import read_inputs
@@ -155,42 +153,16 @@ def opened(command: str, options: Options, own: dict[str, Any]) -> Iterator[Expe
         options=_asked(options, own),
     )
     folder = Path(options.out) if options.out else new_folder(command)
-    with held(folder, JOURNAL, fresh):
+    with folders.locked(folder):
+        folders.begin(folder / JOURNAL, fresh)
         journal = journals.read(folder)
-        was, now = journal.options, fresh.options
-        changed = [name for name in was | now if was.get(name) != now.get(name)]
-        changed += ["seed"] * (options.seed not in (None, journal.seed))
-        if journal.command != command or changed:
-            what = ", ".join(changed).replace("_", "-") if journal.command == command else "command"
-            raise RecordError(
-                f"{folder} holds an experiment that differs from this one in: {what}. Give the "
-                "same options to resume it, or another --out."
-            )
+        seed = journal.seed if options.seed is None else options.seed
+        for was, now in (
+            ({"command": journal.command}, {"command": command}),
+            (journal.options | {"seed": journal.seed}, fresh.options | {"seed": seed}),
+        ):
+            folders.require_same(folder, "an experiment", was, now)
         yield Experiment(folder, journal)
-
-
-@contextlib.contextmanager
-def held(folder: Path, name: str, fresh: object) -> Iterator[None]:
-    """The folder is ours alone, and has the file `name`, which is `fresh` if it was empty."""
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        handle = os.open(folder, os.O_RDONLY)
-    except OSError as error:
-        raise RecordError(f"Cannot use {folder}: {error.strerror}.") from error
-    try:
-        try:
-            fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError as error:
-            raise RecordError(f"Another repro is at work in {folder}.") from error
-        except OSError:
-            pass  # Some network file systems have no locks.
-        if not (folder / name).exists():
-            if any(folder.iterdir()):
-                raise RecordError(f"{folder} holds other things. Give --out a new or empty folder.")
-            write_json(folder / name, fresh)
-        yield
-    finally:
-        os.close(handle)
 
 
 @contextlib.contextmanager
@@ -198,5 +170,8 @@ def running(experiment: Experiment, options: Options, means: Means, say: Say) ->
     journal, alone = experiment.journal, means.one_a_node or options.url is not None
     verb = f"Resuming after {len(journal.boots)} boots in" if journal.boots else "Recording to"
     say(f"{verb} {experiment.folder}, seed {journal.seed}.")
-    with open_pool(experiment.folder / BOOTS, say, means.ray, means.gpus_per_boot, alone) as pool:
+    with (
+        folders.explaining_os_errors(),
+        open_pool(experiment.folder / BOOTS, say, means.ray, means.gpus_per_boot, alone) as pool,
+    ):
         yield Session(experiment, pool, means, say)

@@ -19,6 +19,7 @@ from msgspec.structs import replace
 
 from analysis.faults.incidents import FATAL, UNNAMED, sort_out
 from analysis.record import RunInfo
+from analysis.recorder import write_whole
 from analysis.reproduction.script import shows
 from repro.experiments.tether import tethered
 from repro.harness.boot import Boot
@@ -110,7 +111,8 @@ class Bench:
 
     async def _attempt(self, script: str, fresh: bool, longest: float) -> Try:
         if self._run and not self._fresh and (fresh or not await self._is_healthy()):
-            if not (self.restarts or self.interruptions):
+            self._require_whole()
+            if not self.restarts:
                 raise SetupError(
                     f"{self._url} no longer answers as it did, and is not ours to restart. Restart "
                     "it and give the same command, which resumes; or use --launch."
@@ -126,8 +128,7 @@ class Bench:
         self._worked += seconds
         claimed = shows(status, output)
         seen = await self._seen(claimed)
-        if self.interruptions:
-            raise StoppedError
+        self._require_whole()
         shown = claimed and self._is_the_same(seen)
         redact = redactor(self._options)
         log = "\n".join(redact(line) for each in self._observers.logs for line in each.tail)
@@ -136,6 +137,13 @@ class Bench:
             await self._stop()
         serves, said = self._run is not None, redact(output)
         return Try(shown, said, seconds, was_fresh, self._worked, status, serves, other, log)
+
+    def _require_whole(self) -> None:
+        """An interruption or a full disk cuts every wait short, which must not pass for a miss."""
+        if self.interruptions:
+            raise StoppedError
+        if self._run and self._run.recorder.error:
+            raise self._run.recorder.error
 
     def _is_the_same(self, seen: str | None) -> bool:
         if not self._signature.startswith("crash:"):
@@ -170,29 +178,28 @@ class Bench:
         run, options = self._run, self._options
         if run is None or self.interruptions:
             raise StoppedError
-        path, printed = self._folder / "script.py", self._folder / "output"
-        path.write_text(script)
+        path = self._folder / "script.py"
+        write_whole(path, script.encode())
         variables = {
             "REPRO_API_KEY": options.api_key or "",
             "REPRO_HEADERS": json.dumps(further_headers(options)),
             "REPRO_EXTRA_BODY": json.dumps(secret_fields(options)),
             "REPRO_MODEL": options.served_model or "",
         }
-        with printed.open("w+b") as output:
-            process = await asyncio.create_subprocess_exec(
-                *(sys.executable, "-I", "-S", str(path), self._url),
-                stdin=asyncio.subprocess.DEVNULL,
-                stdout=output,
-                stderr=output,
-                env=os.environ | variables | self._tether,
-                start_new_session=True,
-            )
-            if not (ended := await run.wait(longest, lambda: process.returncode is not None)):
-                with contextlib.suppress(ProcessLookupError):
-                    process.kill()
-            status = await process.wait()
-            output.seek(max(0, printed.stat().st_size - OUTPUT_BYTES))
-            return status if ended else None, output.read().decode(errors="replace")
+        process = await asyncio.create_subprocess_exec(
+            *(sys.executable, "-I", "-S", str(path), self._url),
+            stdin=asyncio.subprocess.DEVNULL,
+            stdout=asyncio.subprocess.PIPE,
+            stderr=asyncio.subprocess.STDOUT,
+            env=os.environ | variables | self._tether,
+            start_new_session=True,
+        )
+        printing = asyncio.create_task(process.communicate())
+        if not (ended := await run.wait(longest, printing.done)):
+            with contextlib.suppress(ProcessLookupError):
+                process.kill()
+        output = (await printing)[0][-OUTPUT_BYTES:].decode(errors="replace")
+        return process.returncode if ended else None, output
 
     @property
     def _url(self) -> str:
