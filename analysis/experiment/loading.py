@@ -9,15 +9,16 @@ from analysis.accuracy import is_right
 from analysis.exchanges import Exchange, Exchanges
 from analysis.experiment.trial import UNREADY, Answer, Seen, Trial
 from analysis.faults.incidents import FATAL, matches
-from analysis.record import SUMMARY, Record, RecordError
+from analysis.record import SERVER_LOG, SUMMARY, Record, RecordError
 from analysis.summary import Summary
 from analysis.weighing.comparison import odds_at
+from monitors.logs.fatal_lines import FatalReader
 from monitors.settings import ECHO
 from workloads.kit import probes
 from workloads.types import CANARY, PARITY
 
 ANSWER_TOKENS = 64
-PROMPT_CHARS = 80
+PROMPT_CHARS, LOGGED_CHARS = 80, 300
 
 
 def load(folder: Path, judge_again: bool = False) -> tuple[Record, Summary]:
@@ -54,7 +55,7 @@ def trial_of(record: Record, summary: Summary) -> Trial:
     return Trial(
         folder=str(record.folder),
         verdict=verdict if summary.ready or faults else UNREADY,
-        sentence=summary.sentence,
+        sentence=summary.sentence + ("" if summary.exposure.boots else _last_words(record)),
         seed=info.seed,
         whole=whole,
         faults=faults,
@@ -66,6 +67,20 @@ def trial_of(record: Record, summary: Summary) -> Trial:
         figures=summary.figures,
         answers=_answers(record),
     )
+
+
+def _last_words(record: Record) -> str:
+    """Of a server that never came up: the root cause, or else the last error or line."""
+    log, reader, error, last = record.folder / SERVER_LOG, FatalReader(), "", ""
+    if log.is_symlink() or not log.is_file():
+        return ""
+    with log.open(errors="replace") as lines:
+        for number, line in enumerate(lines):
+            reader.feed(number, line.rstrip())
+            last = line.strip() or last
+            error = last if "error" in last.lower() else error
+    said = reader.current.text if reader.current else error or last
+    return said and f" It logged `{said[:LOGGED_CHARS].replace('`', '')}`."
 
 
 def _echoed(record: Record) -> list[str]:
