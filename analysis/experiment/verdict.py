@@ -7,9 +7,9 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from analysis.correlation.search import correlate
-from analysis.experiment import culprit, grouping, recurrence
+from analysis.experiment import culprit, grouping, needs, recurrence
 from analysis.experiment.contrast import contrast
-from analysis.experiment.journal import BOOTS, PILOT, Boot, Journal
+from analysis.experiment.journal import BOOTS, JOURNAL, PILOT, Boot, Journal, read
 from analysis.experiment.loading import load, trial_of
 from analysis.experiment.result import Combined
 from analysis.experiment.target import COMMON
@@ -101,6 +101,17 @@ class Experiment:
         if self.journal.command != "replay":  # Its boots all send the same, so no factor varies.
             _add_correlations(result, self.arms(), self.folder, by_flags)
         return result
+
+
+def needs_in(run: Path) -> needs.Needs | None:
+    """What `explain` has learned of that run's fault."""
+    folder = run / needs.FLAGS
+    if folder.is_symlink() or not (folder / JOURNAL).is_file():
+        return None
+    kept = read(folder)
+    if not (kept.arms and kept.target):
+        return None
+    return needs.weigh(Experiment(folder, kept).arms(), kept.target)
 
 
 def load_together(folders: Sequence[Path]) -> list[Trial]:

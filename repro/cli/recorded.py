@@ -17,7 +17,7 @@ from analysis.faults.listing import Fault
 from analysis.privacy import REDACTED
 from analysis.record import Record, RecordError
 from analysis.reproduction import history
-from analysis.summary import summarise
+from analysis.summary import Summary, summarise
 from repro.cli.serve import serve
 from repro.harness.options import Options, SetupError
 
@@ -26,14 +26,15 @@ DROPPED = ("--allow-gpu-fault", "--host", "--port", "--list-defects")
 CARRIED = ("seed", "extra_body", "hang_after", "max_kl", "ignore", "served_model", "max_context")
 
 
-def opened(folder: Path, patterns: Sequence[str]) -> tuple[Record, Fault | None]:
+def opened(folder: Path, patterns: Sequence[str]) -> tuple[Record, Summary, Fault | None]:
     folder = folder if folder.is_dir() else folder.parent
     if (folder / JOURNAL).exists():
         raise RecordError(f"{folder} is an experiment. Give one of the runs in {folder / BOOTS}.")
     record = Record(folder)
     if record.info.command == "watch":
         raise RecordError(f"{folder} is a watch, which sent no traffic. Soak the server first.")
-    return record, history.chosen(summarise(record).faults, patterns)
+    summary = summarise(record)
+    return record, summary, history.chosen(summary.faults, patterns)
 
 
 def options_for(record: Record, given: dict[str, Any]) -> Options:

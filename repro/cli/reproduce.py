@@ -43,7 +43,7 @@ def replay(run: Path, boots: int | None, max_time: float | None, **given: Any) -
     from repro.harness.soak import soak
 
     with failing_clearly():
-        record, fault = recorded.opened(run, given.pop("fault"))
+        record, _, fault = recorded.opened(run, given.pop("fault"))
         options = replace(recorded.options_for(record, given), replay=str(record.folder))
     if fault:
         options.replay_boot, options.expected = history.boot_of(record, fault), fault.signature
@@ -71,12 +71,12 @@ def shrink(run: Path, boots: int | None, max_time: float | None, **given: Any) -
     from repro.shrinking.shrinker import require_survivable
 
     with failing_clearly():
-        record, fault = recorded.opened(run, given.pop("fault"))
+        record, summary, fault = recorded.opened(run, given.pop("fault"))
         if fault is None:
             raise RecordError(f"{record.folder} has no fault, so there is nothing to shrink.")
         options = recorded.options_for(record, given)
         require_survivable(options, fault)
-    verified = _shrink(record, fault, options, narrator(), max_time, boots)
+    verified = _shrink(record, summary, fault, options, narrator(), max_time, boots)
     conclude(record.folder, "fault" if verified else "inconclusive")
 
 
@@ -111,12 +111,14 @@ def explain(suspect: tuple[str, ...], boots: int | None, **given: Any) -> None:
     base = replace(options, seed=record.info.seed, duration=None, tokens=None, out=None)
     if options.attached:
         say("No flag can be switched off on a server that we did not start.")
-    elif not _find_needs(record, fault, base, suspect, boots or BOOTS, share(FLAGS_SHARE), say):
-        _conclude_with_issue(record, fault)
+    elif not _find_needs(
+        record, summary, fault, base, suspect, boots or BOOTS, share(FLAGS_SHARE), say
+    ):
+        _conclude_with_issue(record, summary, fault)
     if options.attached and symptoms.is_lasting(fault):
         say("The server does not outlive this fault, so shrinking it needs --launch.")
-        _conclude_with_issue(record, fault)
-    _shrink(record, fault, base, say, share(1), boots)
+        _conclude_with_issue(record, summary, fault)
+    _shrink(record, summary, fault, base, say, share(1), boots)
     conclude(record.folder)
 
 
@@ -161,6 +163,7 @@ def _soaked(options: "Options", seconds: float | None, say: "Say") -> "tuple[Rec
 
 def _find_needs(
     record: "Record",
+    summary: "Summary",
     fault: "Fault",
     base: "Options",
     typed: tuple[str, ...],
@@ -171,7 +174,7 @@ def _find_needs(
     """False if it was interrupted."""
     from msgspec.structs import replace
 
-    from analysis.experiment.loading import load, trial_of
+    from analysis.experiment.loading import trial_of
     from analysis.experiment.needs import FLAGS
     from repro.cli.conduct import experimenting
     from repro.experiments import suspects
@@ -179,7 +182,7 @@ def _find_needs(
 
     with failing_clearly():
         found = suspects.suspects(base, record.info, typed)
-        first = trial_of(*load(record.folder, judge_again=True))
+        first = trial_of(record, summary)
     if not found:
         say("No flag of this server is known to switch off. Name some with --suspect.")
         return True
@@ -197,6 +200,7 @@ def _find_needs(
 
 def _shrink(
     record: "Record",
+    summary: "Summary",
     fault: "Fault",
     options: "Options",
     say: "Say",
@@ -213,13 +217,13 @@ def _shrink(
         say(f"Shrinking `{fault.signature}`.")
         on_signals(shrinker.interrupt)
         shrinker.run(max_time, boots)
-        write_issue(record, fault)
+        write_issue(record, summary, fault)
     return not shrinker.state.obstacle
 
 
-def _conclude_with_issue(record: "Record", fault: "Fault") -> NoReturn:
+def _conclude_with_issue(record: "Record", summary: "Summary", fault: "Fault") -> NoReturn:
     from repro.shrinking.files import write_issue
 
     with failing_clearly():
-        write_issue(record, fault)
+        write_issue(record, summary, fault)
     conclude(record.folder)

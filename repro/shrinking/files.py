@@ -5,12 +5,15 @@ from hashlib import blake2b
 from itertools import count
 from pathlib import Path
 
-from analysis import report
+from msgspec.structs import replace
+
+from analysis.experiment.verdict import needs_in
 from analysis.faults.listing import Fault
 from analysis.record import Record, RecordError
 from analysis.recorder import write_json, write_whole
 from analysis.reproduction import issue, outcome
 from analysis.reproduction.outcome import CANDIDATE, ISSUE, SCRIPT, SHRINK, Shrink
+from analysis.summary import Summary
 from repro import __version__
 
 
@@ -44,9 +47,11 @@ def discard(folder: Path, name: str, state: Shrink) -> None:
             (folder / name).unlink()
 
 
-def write_issue(record: Record, fault: Fault) -> None:
-    state = state_for(record.folder, fault)
-    text = issue.render(record.info, report.judge(record), fault, state)
+def write_issue(record: Record, summary: Summary, fault: Fault) -> None:
+    """`summary` may be older than the boots of `explain`: a long record is slow to read again."""
+    state, needs = state_for(record.folder, fault), needs_in(record.folder)
+    summary = replace(summary, needs=needs, workaround=needs.workaround if needs else None)
+    text = issue.render(record.info, summary, fault, state)
     keep(record.folder, ISSUE, text, state)
 
 
