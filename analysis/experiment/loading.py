@@ -69,6 +69,11 @@ def trial_of(record: Record, summary: Summary) -> Trial:
     )
 
 
+def start_up(record: Record) -> float:
+    """The seconds until the server was first ready; 0 if it never was."""
+    return next((e.t - record.info.origin for e in record.events() if e.kind == "ready"), 0)
+
+
 def _last_words(record: Record) -> str:
     """Of a server that never came up: the root cause, or else the last error or line."""
     log, reader, error, last = record.folder / SERVER_LOG, FatalReader(), "", ""

@@ -6,8 +6,7 @@ from enum import Enum, auto
 from itertools import combinations
 
 from analysis import survival
-from analysis.experiment.trial import Arm, signatures
-from analysis.faults.incidents import severity
+from analysis.experiment.trial import Arm, signatures, worst_signatures
 from analysis.survival import Life
 from analysis.wording import fault_name
 
@@ -54,8 +53,7 @@ class TargetTest:
 def candidates(arms: Sequence[Arm]) -> list[tuple[str, ...]]:
     """Where none was named beforehand. They are chosen blind to the arms, and share the error."""
     trials = [trial for arm in arms for trial in arm.counted]
-    seen = signatures(trials)
-    worst = [signature for signature in seen if severity(signature) == severity(seen[0])]
+    worst = worst_signatures(trials)
     boots = {s: sum(trial.showing((s,)) is not None for trial in trials) for s in worst}
     common = [signature for signature in worst if boots[signature] >= COMMON]
     if len(common) < len(worst) > 1:  # One bug may end in several ways.

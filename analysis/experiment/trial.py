@@ -89,3 +89,9 @@ def signatures(trials: Iterable[Trial]) -> list[str]:
     for fault in (fault for trial in trials for fault in trial.faults):
         tokens.setdefault(fault.signature, []).append(fault.tokens)
     return sorted(tokens, key=lambda s: (severity(s), -len(tokens[s]), min(tokens[s]), s))
+
+
+def worst_signatures(trials: Iterable[Trial]) -> list[str]:
+    """Those of the worst kind that showed, in that order."""
+    seen = signatures(trials)
+    return [signature for signature in seen if severity(signature) == severity(seen[0])]

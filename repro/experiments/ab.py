@@ -11,8 +11,8 @@ from analysis.faults.incidents import FATAL
 from analysis.wording import counted
 from repro.experiments.arms import Setup
 from repro.experiments.jobs import Job
-from repro.experiments.pilot import TRIES, Pilot, never_ready
-from repro.experiments.session import MARGIN, Session
+from repro.experiments.pilot import Pilot
+from repro.experiments.session import MARGIN, TRIES, Session
 from repro.harness.options import SetupError
 
 TELLING = 4  # The fewest boots an arm that can show a difference in a fault.
@@ -143,7 +143,5 @@ class Runner:
             session.experiment.trial(boot) for boot in self._journal.boots if boot.arm == name
         ]
         if len(trials) >= TRIES - 1 and all(trial.verdict == UNREADY for trial in trials):
-            # So that the same command tries again, once the cause is mended.
-            self._journal.boots = [boot for boot in self._journal.boots if boot.arm != name]
-            session.save()
-            raise SetupError(never_ready(session, f"The arm {name}", trials[-1]))
+            session.forget(lambda boot: boot.arm == name)
+            raise SetupError(session.never_ready(f"The arm {name}", trials[-1]))

@@ -13,7 +13,6 @@ from analysis.experiment.trial import UNREADY, Trial, signatures
 from analysis.faults.incidents import FATAL
 from repro.experiments.builds import Build
 from repro.experiments.jobs import Done, Job
-from repro.experiments.pilot import never_ready
 from repro.experiments.session import Session, budget_for, ends_by_itself, reach_for
 from repro.harness.options import Options, SetupError
 
@@ -73,11 +72,10 @@ class Bisection:
                 who = f"The bad version, {self._versions[last].short},"
                 why = f"{who} did not build:\n{done.build_log}"
                 if trial and trial.verdict == UNREADY:
-                    why = never_ready(session, who, trial)
+                    why = session.never_ready(who, trial)
                 elif trial:
                     why = f"{who} cannot be judged. {trial.sentence}"
-                journal.boots.clear()  # So that the same command tries again.
-                session.save()
+                session.forget(lambda _: True)
                 raise SetupError(why)
             target = wanted or tuple(signatures([trial])[:1])
             if seen := trial.showing(target):

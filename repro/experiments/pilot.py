@@ -6,8 +6,9 @@ from statistics import fmean
 from msgspec.structs import replace
 
 from analysis.experiment.journal import PILOT
-from analysis.experiment.trial import UNREADY, Trial, signatures
-from analysis.faults.incidents import FATAL, severity
+from analysis.experiment.loading import start_up
+from analysis.experiment.trial import UNREADY, Trial, worst_signatures
+from analysis.faults.incidents import FATAL
 from analysis.record import Record
 from analysis.summary import MIN_TOKENS
 from repro.experiments import switches
@@ -16,6 +17,7 @@ from repro.experiments.jobs import Job
 from repro.experiments.session import (
     LEAST_TOKENS,
     MARGIN,
+    TRIES,
     Session,
     budget_for,
     ends_by_itself,
@@ -23,7 +25,6 @@ from repro.experiments.session import (
 )
 from repro.harness.options import Options, SetupError
 
-TRIES = 3  # To get one boot ready.
 TIMINGS = 3  # Of the fault. Five times a race's one lucky death is outlived by one boot in six.
 STEADY = 1.5  # Two that lie within this ratio are enough.
 UNFAULTED_SECONDS = 45
@@ -40,19 +41,11 @@ def scout(session: Session, base: Options) -> str:
     if not (trial := next((t for t in scouts if t.settings.get("dialect")), None)):
         session.say("Booting once, to learn which server this is.")
         options = replace(session.options_of(base, PILOT), stop_at=1, tokens=None, measured=False)
-        (done,) = session.pool.run([Job("scout", options)])
-        trial = session.note(done, "", PILOT, None)
+        trial = session.run_one(Job("scout", options), "", PILOT, None)
     assert trial
     if not trial.settings.get("dialect"):
-        raise SetupError(never_ready(session, "The server", trial))
+        raise SetupError(session.never_ready("The server", trial))
     return str(trial.settings["dialect"])
-
-
-def never_ready(session: Session, who: str, trial: Trial) -> str:
-    log = session.experiment.folder / trial.folder / "server.log"
-    last = log.read_text(errors="replace").strip().split("\n")[-6:] if log.exists() else []
-    lines = "".join(f"\n  {line[:300]}" for line in last if line)
-    return f"{who} never became ready: {trial.sentence.partition(': ')[2]}{lines}\nSee {log}."
 
 
 class Pilot:
@@ -75,8 +68,9 @@ class Pilot:
             if prone:
                 slowest = max(prone, key=lambda pair: pair[1].life(journal.target).tokens)
                 journal.reach = reach_for([trial for _, trial in prone])
-                quick = journal.boots[-1].seconds - trials[-1].exposure.seconds < QUICK_SECONDS
-                margin = QUICK_MARGIN if quick else MARGIN
+                margin = (
+                    QUICK_MARGIN if start_up(self._record(trials[-1])) < QUICK_SECONDS else MARGIN
+                )
                 journal.tokens = budget_for(self._time_the_fault(*slowest), margin)
             else:
                 lengths = [self._worthwhile(trial) for trial in trials if trial.whole]
@@ -113,9 +107,9 @@ class Pilot:
     def _worthwhile(self, trial: Trial) -> int:
         """With no fault to wait for, a boot's traffic need not last much longer than its start."""
         session, whole = self._session, trial.exposure.generated_tokens
-        record = Record(session.experiment.folder / trial.folder)
-        ready = next((e.t for e in record.events() if e.kind == "ready"), record.info.origin)
-        start_up = ready - record.info.origin
+        record = self._record(trial)
+        starting = start_up(record)
+        ready = record.info.origin + starting
 
         def tokens_in(seconds: float) -> int:
             if seconds >= trial.exposure.seconds:
@@ -125,12 +119,15 @@ class Pilot:
             )
             return max((int(sample.values.get("generated", 0)) for sample in samples), default=0)
 
-        usual = max(LEAST_TOKENS, tokens_in(max(UNFAULTED_SECONDS, 2 * start_up)))
+        usual = max(LEAST_TOKENS, tokens_in(max(UNFAULTED_SECONDS, 2 * starting)))
         each = (
             session.seconds_left * session.pool.width / (self._journal.planned * len(self._setups))
         )
         # Under --max-time, half of a boot's share is left to its benchmark and its closing.
-        return max(2 * MIN_TOKENS, min(usual, tokens_in(each / 2 - start_up)))
+        return max(2 * MIN_TOKENS, min(usual, tokens_in(each / 2 - starting)))
+
+    def _record(self, trial: Trial) -> Record:
+        return Record(self._session.experiment.folder / trial.folder)
 
     def _boot(self, setup: Setup, number: int, options: Options) -> Trial:
         session, name = self._session, setup.arm.name
@@ -143,12 +140,11 @@ class Pilot:
             assert found
             if (trial := found).verdict != UNREADY:
                 return trial
-        raise SetupError(never_ready(session, f"The arm {name}", trial))
+        raise SetupError(session.never_ready(f"The arm {name}", trial))
 
 
 def _most_telling(trials: list[Trial]) -> tuple[str, ...]:
     """Of the worst kind of fault, one that not every arm showed, if there is such."""
-    seen = signatures(trials)
-    worst = [signature for signature in seen if severity(signature) == severity(seen[0])]
+    worst = worst_signatures(trials)
     apart = [s for s in worst if not all(trial.showing((s,)) for trial in trials)]
     return tuple((apart or worst)[:1])

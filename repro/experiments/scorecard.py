@@ -13,7 +13,7 @@ from statistics import median
 from msgspec import Struct
 
 from analysis.experiment.journal import Name
-from analysis.experiment.loading import load
+from analysis.experiment.loading import load, start_up
 from analysis.record import FORMAT, RecordError, read_versioned
 from analysis.recorder import write_json
 from analysis.reproduction import outcome, script
@@ -162,9 +162,8 @@ def _score(case: Case, seed: int, out: Path) -> Trial:
     trial.seen_plainly = bool(failed) or any(event.kind == "exit" for event in record.events())
     if summary.faults:
         fault = summary.faults[0]
-        ready = next(event.t for event in record.events() if event.kind == "ready")
         trial.kind, trial.tokens = fault.kind, fault.placement.tokens_when_found
-        trial.seconds = round(fault.found_seconds - (ready - record.info.origin), 1)
+        trial.seconds = round(fault.found_seconds - start_up(record), 1)
     return trial
 
 

@@ -4,7 +4,7 @@ import contextlib
 import math
 import random
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from hashlib import blake2b
@@ -17,8 +17,9 @@ from msgspec.structs import replace
 
 from analysis.experiment import journal as journals
 from analysis.experiment.journal import BOOTS, JOURNAL, PILOT, Boot, Journal
-from analysis.experiment.trial import Trial, signatures
+from analysis.experiment.trial import UNREADY, Trial, signatures
 from analysis.experiment.verdict import Experiment
+from analysis.record import SERVER_LOG
 from analysis.recorder import write_json
 from analysis.wording import lasting
 from repro import __version__
@@ -30,6 +31,7 @@ from repro.harness import selection
 from repro.harness.options import Options
 from repro.harness.run import new_folder, public
 
+TRIES = 3  # To get one boot ready.
 PILOT_TOKENS = 20_000
 MARGIN = 5  # A boot's budget, in the pilot's tokens to the fault.
 LEAST_TOKENS, LEAST_REACH = 6000, 8192
@@ -121,9 +123,32 @@ class Session:
         aside = seen and target and not trial.showing(target)
         return f"{trial.sentence} That is another fault: `{seen[0]}`." if aside else trial.sentence
 
-    def run_one(self, job: Job, arm: str, number: int, title: str) -> Trial | None:
+    def run_one(self, job: Job, arm: str, number: int, title: str | None) -> Trial | None:
         (done,) = self.pool.run([job])
         return self.note(done, arm, number, title)
+
+    def boot_if_due(
+        self, arm: str, wanted: int, tries: int, options: Callable[[int], Options]
+    ) -> bool:
+        """Whether it ran one. `tries` boots that never become ready end the arm."""
+        trials = [self.experiment.trial(boot) for boot in self.journal.boots if boot.arm == arm]
+        number, failed = len(trials), sum(trial.verdict == UNREADY for trial in trials)
+        if number - failed >= wanted or failed >= tries or not self.has_time_for(1):
+            return False
+        job = Job(f"{arm}-{number + 1}", options(number))
+        self.run_one(job, arm, number, f"{arm}, boot {number + 1}")
+        return True
+
+    def never_ready(self, who: str, trial: Trial) -> str:
+        log = self.experiment.folder / trial.folder / SERVER_LOG
+        last = log.read_text(errors="replace").strip().split("\n")[-6:] if log.exists() else []
+        lines = "".join(f"\n  {line[:300]}" for line in last if line)
+        return f"{who} never became ready: {trial.sentence.partition(': ')[2]}{lines}\nSee {log}."
+
+    def forget(self, unwanted: Callable[[Boot], bool]) -> None:
+        """So that the same command tries those boots again, once their cause is mended."""
+        self.journal.boots = [boot for boot in self.journal.boots if not unwanted(boot)]
+        self.save()
 
     def estimate(self, boots: int, seconds: float) -> str:
         return f"about {lasting(-(-boots // self.pool.width) * seconds)}"

@@ -10,12 +10,11 @@ from statistics import fmean
 from msgspec.structs import replace
 
 from analysis.experiment import needs
-from analysis.experiment.trial import UNREADY, Arm, Trial
+from analysis.experiment.trial import Arm, Trial
 from analysis.record import RunInfo
 from analysis.wording import counted, joined
 from repro.experiments import arms, switches
 from repro.experiments.arms import Setup
-from repro.experiments.jobs import Job
 from repro.experiments.session import Session, budget_for, reach_for
 from repro.harness.options import Options, SetupError
 
@@ -87,9 +86,9 @@ class Inquest:
         each = session.boot_seconds * journal.tokens / max(LEAST_TOKENS, fmean(lives))
         most = session.estimate(boots * (len(self._setups) - 1), each)
         session.say(f"Each of the others gets {journal.tokens:,} tokens: {most} if none fails.")
-        while sum(self._boot(at, boots) for at in self._open(0)):
+        while sum(self._boot(at, boots) for at in self._uncleared()):
             pass
-        while undecided := self._open(boots):
+        while undecided := self._undecided():
             found = self._needs()
             # Boots as given end early, so they are the cheaper way to a verdict.
             more = [0, *(undecided if found.faulted < 0.75 * found.boots else ())]
@@ -99,14 +98,17 @@ class Inquest:
     def _needs(self) -> needs.Needs:
         return needs.weigh(self._session.experiment.arms(), self._journal.target)
 
-    def _open(self, with_boots: int) -> list[int]:
-        """The suspects that have not been cleared; with boots, those still undecided."""
+    def _uncleared(self) -> list[int]:
+        """Not those whose boots proved void, as when the server overrode the flag."""
         return [
             at
             for at, need in enumerate(self._needs().features, 1)
-            if (need.verdict == "undecided" if with_boots else not need.faulted)
-            and not (need.verdict == "untried" and need.boots)
+            if not need.faulted and not (need.verdict == "untried" and need.boots)
         ]
+
+    def _undecided(self) -> list[int]:
+        features = enumerate(self._needs().features, 1)
+        return [at for at, need in features if need.verdict == "undecided"]
 
     def _lives(self) -> list[int]:
         """The tokens until the fault was known, which for a silent one is after it struck."""
@@ -115,21 +117,14 @@ class Inquest:
 
     def _boot(self, at: int, wanted: int) -> bool:
         """Whether one more was due, and there was time."""
-        session, setup = self._session, self._setups[at]
-        trials = session.experiment.arms()[at].trials
-        failed = sum(trial.verdict == UNREADY for trial in trials)
-        if len(trials) - failed >= wanted or failed >= UNREADY_BOOTS or not session.has_time_for(1):
-            return False
-        number, name = len(trials), setup.arm.name
-        options = replace(
-            session.options_of(setup.options, number),
-            fault=self._journal.target,
-            stop_at=self._journal.tokens if at else budget_for(fmean(self._lives())),
-        )
-        session.run_one(
-            Job(f"{name}-{number + 1}", options), name, number, f"{name}, boot {number + 1}"
-        )
-        return True
+        session, journal, setup = self._session, self._journal, self._setups[at]
+
+        def options(number: int) -> Options:
+            budget = journal.tokens if at else budget_for(fmean(self._lives()))
+            given = session.options_of(setup.options, number)
+            return replace(given, fault=journal.target, stop_at=budget)
+
+        return session.boot_if_due(setup.arm.name, wanted, UNREADY_BOOTS, options)
 
 
 def _rounded(tokens: float) -> int:
