@@ -155,6 +155,10 @@ class Symptom(Struct, kw_only=True, omit_defaults=True):
         """A leak is a reading that keeps rising."""
         return 4 if self.check == "gauge" else 1
 
+    def rounds_to_send(self, chances: int) -> int:
+        """That give the fault so many chances to show."""
+        return chances + self.rounds_to_show - 1
+
     def controls(self, case: Case) -> int:
         """The requests that the check sends beside those of a round, at most."""
         each = 1 if self.reference or self.check == "decode" else 0

@@ -49,7 +49,7 @@ def pace(best: Best) -> str:
 
 
 def sends(found: Reproducer) -> str:
-    loop = found.rounds + found.symptom.rounds_to_show - 1
+    loop = found.symptom.rounds_to_send(found.rounds)
     extras = [f"for up to {loop:,} rounds"] if loop > 1 else []
     if controls := found.symptom.controls(found.case):
         extras.append(f"with {counted(controls, 'control request')}")
@@ -115,7 +115,7 @@ def summary_of(shrink: Shrink) -> Shrunk:
     )
     if found:
         shrunk.requests, shrunk.concurrency = found.case.requests, found.case.concurrency
-        shrunk.rounds, shrunk.lines = found.rounds + found.symptom.rounds_to_show - 1, found.lines
+        shrunk.rounds, shrunk.lines = found.symptom.rounds_to_send(found.rounds), found.lines
         shrunk.controls = found.symptom.controls(found.case)
         shrunk.longest_prompt = max(map(found.symptom.prompt_tokens, found.case.bodies))
         shrunk.boots, shrunk.faulted = found.tries, len(found.hits)

@@ -11,10 +11,12 @@ from analysis.experiment.verdict import needs_in
 from analysis.faults.listing import Fault
 from analysis.record import Record, RecordError
 from analysis.recorder import write_json, write_whole
-from analysis.reproduction import issue, outcome
+from analysis.reproduction import issue, outcome, script
+from analysis.reproduction.case import Symptom
 from analysis.reproduction.outcome import CANDIDATE, ISSUE, SCRIPT, SHRINK, Shrink
 from analysis.summary import Summary
 from repro import __version__
+from repro.shrinking import pace
 
 
 def digest(data: bytes) -> str:
@@ -41,10 +43,14 @@ def keep(folder: Path, name: str, text: str, state: Shrink) -> None:
     write_json(folder / SHRINK, state)
 
 
-def discard(folder: Path, name: str, state: Shrink) -> None:
-    if _digest_of(folder / name) == state.written.pop(name, ""):
+def keep_candidate(folder: Path, state: Shrink, symptom: Symptom) -> None:
+    """The best case so far, while it is not verified."""
+    best = state.best
+    if best and not (state.reproducer and state.reproducer.case == best.case):
+        keep(folder, CANDIDATE, script.render(best.case, symptom, pace.rounds_to_ship(best)), state)
+    elif _digest_of(folder / CANDIDATE) == state.written.pop(CANDIDATE, ""):
         with contextlib.suppress(OSError):
-            (folder / name).unlink()
+            (folder / CANDIDATE).unlink()
 
 
 def write_issue(record: Record, summary: Summary, fault: Fault) -> None:

@@ -3,8 +3,9 @@
 Most faults need a few requests, so growing from the fault is far cheaper than cutting the record.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Literal
 
 from analysis.exchanges import Exchange
@@ -12,8 +13,8 @@ from analysis.faults.listing import Fault
 from analysis.reproduction import texts
 from analysis.reproduction.case import FAILING, Case, Lane, Step, Wave
 from analysis.reproduction.history import SEEN_LATE
-from analysis.reproduction.symptoms import Aim
-from workloads.types import CANARY, OVERLONG, PROBE, Json, Outcome
+from analysis.reproduction.symptoms import Aim, body_of
+from workloads.types import CANARY, OVERLONG, PROBE, Json, Outcome, Profile
 
 SERVED = (Outcome.COMPLETED, Outcome.CANCELLED)
 REFUSALS = (Outcome.REFUSED, Outcome.TOO_LONG)
@@ -40,13 +41,15 @@ class Seeds:
         past: Sequence[Exchange],
         fault: Fault,
         aim: Aim,
-        body_of: Callable[[Exchange], Json],
+        profile: Profile,
+        extra_body: Json,
     ) -> None:
         if fault.kind in SEEN_LATE:  # The canaries only saw it.
             past = [exchange for exchange in past if exchange.request.tag != CANARY] or past
         if aim.symptom.check not in FAILING:  # Such a script gives up at a refusal.
             past = [exchange for exchange in past if exchange.reply.outcome in SERVED] or past
-        self._past, self._body_of, self._watches = past, body_of, aim.watches
+        self._past, self._profile, self._watches = past, profile, aim.watches
+        self._body_of = cache(lambda exchange: body_of(exchange.request, profile, extra_body))
         open_then = {request.id for request in fault.placement.in_flight}
         self._focus = next((e for e in past if e.id == fault.placement.request), past[-1])
         began, ended = self._focus.began, self._focus.ended
@@ -59,7 +62,16 @@ class Seeds:
     def seconds(self) -> float:
         return _span(self._past)
 
-    def ladder(self) -> Iterator[Seed]:
+    def ladder(self, attached: bool) -> Iterator[Seed]:
+        """Where there are no fresh boots, a new first word must stand in for a salt."""
+        profile = self._profile  # A fault in the preflight leaves the switch untried.
+        untried = not profile.hits_from and profile.dialect in ("vllm", "sglang")
+        salts = profile.cold_switch == "cache_salt" or untried
+        for seed in self._rungs():
+            isolated = (salts or attached) and not seed.fresh
+            yield seed.isolated("salt" if salts else "mark") if isolated else seed
+
+    def _rungs(self) -> Iterator[Seed]:
         focus, beside, past = [self._focus], self._beside, self._past
         kin = self._kin()
         near = [*kin, *self._earlier[-RECENT:], *beside, *past[-RECENT:]]

@@ -1,17 +1,16 @@
 """One `shrink` of a run folder, from its fault to the files that are sent on."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from analysis.exchanges import Exchange
 from analysis.faults.listing import Fault
 from analysis.record import Record
 from analysis.recorder import write_json
 from analysis.reproduction import history, script, symptoms, words
 from analysis.reproduction.case import key_of
-from analysis.reproduction.outcome import CANDIDATE, SCRIPT, SHRINK, Reproducer, Shrink
+from analysis.reproduction.outcome import SCRIPT, SHRINK, Reproducer, Shrink
 from analysis.reproduction.symptoms import Aim, UncheckableError
 from analysis.wording import fault_name, lasting
 from repro.harness.options import Options, SetupError
@@ -19,10 +18,10 @@ from repro.harness.run import public
 from repro.shrinking import files, pace
 from repro.shrinking.bench import Bench, StoppedError, further_headers, secret_fields
 from repro.shrinking.search import FEW_REQUESTS, Search
-from repro.shrinking.seeds import Seed, Seeds
+from repro.shrinking.seeds import Seeds
 from repro.shrinking.trials import BUDGET_TRIES, OutOfTimeError, Trials
 from repro.shrinking.verification import Verification
-from workloads.types import Json, Profile
+from workloads.types import Profile
 
 FIND_TIMES = 8  # The recorded time to the fault, which the search for a first case may take.
 SERVER_OPTIONS = ("defect", "flags", "launch", "env", "url", "served_model", "extra_body")
@@ -44,7 +43,6 @@ class Shrinker:
         self._profile = record.info.profile or Profile()
         secret = secret_fields(options)
         self._extra = {k: v for k, v in (options.extra_body or {}).items() if k not in secret}
-        self._bodies: dict[Exchange, Json] = {}
         self._bench: Bench | None = None
         self.state = self._resumed()
         self._interruptions = 0
@@ -81,7 +79,7 @@ class Shrinker:
             symptom.headers = bool(further_headers(self._options))
             symptom.secret_fields = bool(secret_fields(self._options))
             symptom.model = self._options.served_model or symptom.model
-        seeds = Seeds(past, fault, aim, self._body_of)
+        seeds = Seeds(past, fault, aim, self._profile, self._extra)
         lasting_harm = symptoms.is_lasting(fault)
         self._bench = Bench(self._options, fault.signature, self._profile, lasting_harm)
         self._bench.interruptions = self._interruptions
@@ -98,7 +96,7 @@ class Shrinker:
                 if state.best is None:  # What was found on another server stays.
                     for name in ("server", "best", "rejected", "finished"):
                         setattr(state, name, getattr(self._before, name))
-                self._keep_candidate(aim)
+                files.keep_candidate(record.folder, state, aim.symptom)
                 self._save()
         for signature, times in trials.others.most_common(3):
             self._say(f"{times} of the tries ended in another fault: `{signature}`.")
@@ -121,7 +119,7 @@ class Shrinker:
         try:
             if state.best:
                 self._say("Resuming from the best case so far.")
-            elif not search.find(self._seeds(seeds)):
+            elif not search.find(seeds.ladder(self._options.attached)):
                 state.obstacle = self._not_found(trials)
                 return
             if not search.best.comes:
@@ -152,20 +150,6 @@ class Shrinker:
             state.best.comes, state.finished, state.rejected = "", False, []
             state.obstacle = "The fault showed in the search, but not when its script was verified."
 
-    def _seeds(self, seeds: Seeds) -> Iterator[Seed]:
-        """Where there are no fresh boots, a new first word must stand in for a salt."""
-        profile = self._profile  # A fault in the preflight leaves the switch untried.
-        untried = not profile.hits_from and profile.dialect in ("vllm", "sglang")
-        salts = profile.cold_switch == "cache_salt" or untried
-        for seed in seeds.ladder():
-            isolated = (salts or self._options.attached) and not seed.fresh
-            yield seed.isolated("salt" if salts else "mark") if isolated else seed
-
-    def _body_of(self, exchange: Exchange) -> Json:
-        if exchange not in self._bodies:
-            self._bodies[exchange] = symptoms.body_of(exchange.request, self._profile, self._extra)
-        return self._bodies[exchange]
-
     def _not_found(self, trials: Trials) -> str:
         name = fault_name([self._fault.kind])
         return (
@@ -182,17 +166,7 @@ class Shrinker:
             state.finished &= found.case.size < state.best.case.size
             state.best = replace(state.best, case=found.case, hits=found.hits)
         state.reproducer = found
-        source = script.of(found)
-        files.keep(self._record.folder, SCRIPT, source, state)
-
-    def _keep_candidate(self, aim: Aim) -> None:
-        """The best so far, while it is not verified."""
-        state = self.state
-        if state.best and not (state.reproducer and state.reproducer.case == state.best.case):
-            source = script.render(state.best.case, aim.symptom, pace.rounds_to_ship(state.best))
-            files.keep(self._record.folder, CANDIDATE, source, state)
-        else:
-            files.discard(self._record.folder, CANDIDATE, state)
+        files.keep(self._record.folder, SCRIPT, script.of(found), state)
 
     def _save(self) -> None:
         write_json(self._record.folder / SHRINK, self.state)
