@@ -38,10 +38,10 @@ def keep(trials: list[Trial], folder: Path) -> None:
 def hold_against(record: Record, summary: Summary) -> None:
     """A clean run that is worse than its baseline becomes a fault."""
     try:
-        earlier = read_versioned(record.folder / BASELINE, Kept).runs
+        kept = read_versioned(record.folder / BASELINE, Kept)
     except OSError as error:
         raise RecordError(f"Cannot read {record.folder / BASELINE}: {error.strerror}.") from error
-    latest = trial_of(record, summary)
+    earlier, latest = [trial for trial in kept.runs if trial.counts], trial_of(record, summary)
     if not latest.counts or not earlier:
         return
     arms = [Arm(name=EARLIER, trials=earlier), Arm(name=LATEST, trials=[latest])]

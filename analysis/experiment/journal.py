@@ -51,6 +51,10 @@ class Journal(Struct, kw_only=True):
     planned: int = 0  # Boots an arm.
     boots: list[Boot] = []
 
+    def __post_init__(self) -> None:
+        if self.command == "explain" and self.arms and not self.target:
+            raise ValueError("Its suspects have no `target`")
+
 
 def read(folder: Path) -> Journal:
     try:

@@ -109,9 +109,7 @@ def needs_in(run: Path) -> needs.Needs | None:
     if folder.is_symlink() or not (folder / JOURNAL).is_file():
         return None
     kept = read(folder)
-    if not (kept.arms and kept.target):
-        return None
-    return needs.weigh(Experiment(folder, kept).arms(), kept.target)
+    return needs.weigh(Experiment(folder, kept).arms(), kept.target) if kept.arms else None
 
 
 def load_together(folders: Sequence[Path]) -> list[Trial]:

@@ -13,6 +13,7 @@ from workloads.client.body import LENGTH_FIELDS
 from workloads.types import Json
 
 Count = Annotated[int, Meta(ge=1)]
+Rate = Annotated[float, Meta(gt=0)]
 
 
 class Step(Struct, kw_only=True, omit_defaults=True):
@@ -23,6 +24,10 @@ class Step(Struct, kw_only=True, omit_defaults=True):
     wait: float = 0  # Seconds, before it is sent.
     hang_up_chunks: int | None = None
     hang_up_seconds: float | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.body.get("messages", []), list):
+            raise ValueError("`messages` is not a list")
 
     @property
     def hangs_up(self) -> bool:
@@ -146,8 +151,8 @@ class Symptom(Struct, kw_only=True, omit_defaults=True):
     cold_switch: str | None = None
     headers: bool = False  # It needs more than a key.
     secret_fields: bool = False  # So does each body.
-    prefill_rate: float = 20
-    decode_rate: float = 5
+    prefill_rate: Rate = 20
+    decode_rate: Rate = 5
     tokens_per_char: float = 0.35
 
     @property

@@ -15,7 +15,7 @@ Needed = Literal["each request", "concurrency", "sampling"]
 class Hit(Struct):
     """A try in which the fault showed."""
 
-    rounds: int
+    rounds: Count
     seconds: float
 
 
