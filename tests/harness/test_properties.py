@@ -143,7 +143,8 @@ def written(folder, texts):
 def test_a_record_reads_back_in_order_with_whole_prompts(texts):
     with scratch() as folder:
         items, exchanges = written(folder, texts), Exchanges({})
-        assert (found := list(Record(folder).items())) == items
+        found = list(Record(folder).items())
+    assert found == items
     last = [exchange for exchange in map(exchanges.feed, found) if exchange][-1]
     assert [message["content"] for message in last.request.messages] == texts
 

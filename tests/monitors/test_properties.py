@@ -78,9 +78,9 @@ def test_skipping_quiet_lines_changes_no_finding(lines, jumbles, wrap, rng):
 
 def test_the_sieves_miss_nothing_in_real_logs(entries):
     lines = [line for entry in entries("engine_logs.jsonl") for line in entry["text"].split("\n")]
-    lines += [entry["line"] for entry in entries("kernel_lines.jsonl")]
-    assert len(found := scanned("\n".join(lines).encode())) > 20
-    assert found == line_by_line(lines)
+    lines += [line for entry in entries("kernel_lines.jsonl") for line in entry["line"].split("\n")]
+    found = scanned("\n".join(lines).encode())
+    assert len(found) > 20 and found == line_by_line(lines)
     stating = {at for at, line in enumerate(lines) if server_settings.from_line(plain(line))}
     assert stating and stating <= set(Sieve(server_settings.STATEMENTS).pick(lines))
 

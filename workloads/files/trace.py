@@ -180,9 +180,9 @@ class Lengths:
 def _read_lengths(entry: Entry) -> Lengths:
     def number(key: str, least: int) -> float:
         value = entry.value.get(key)
-        if type(value) not in (int, float) or value < least:
+        if type(value) not in (int, float) or not least <= value <= 1e18:
             raise entry.error(
-                f"its `{key}` must be a number of at least {least}, not {json.dumps(value)}"
+                f"its `{key}` must be a number from {least} to 1e18, not {json.dumps(value)[:40]}"
             )
         return float(value)
 
