@@ -46,6 +46,11 @@ class Exposure(Struct, kw_only=True):
         return self.outcomes.get(Outcome.COMPLETED, 0)
 
     @property
+    def held_back(self) -> bool:
+        """Whether the harness set the pace for long enough to spoil the speeds."""
+        return self.bottleneck_seconds >= max(2, self.seconds / 10)
+
+    @property
     def refused(self) -> int:
         """Not counting overload, after which a request is sent again."""
         return self.outcomes.get(Outcome.REFUSED, 0) + self.outcomes.get(Outcome.TOO_LONG, 0)

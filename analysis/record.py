@@ -15,6 +15,7 @@ FORMAT = 1
 RUN, SUMMARY, REPORT, SERVER_LOG = "run.json", "summary.json", "report.html", "server.log"
 REQUESTS, EVENTS, SAMPLES = "requests.jsonl", "events.jsonl", "samples.jsonl"
 BASELINE = "baseline.json"
+JOURNAL, BOOTS = "experiment.json", "boots"  # Of an experiment's folder.
 T = TypeVar("T")
 
 
@@ -96,6 +97,9 @@ class Record:
         try:
             self.info = read_versioned(folder / RUN, RunInfo)
         except OSError as error:
+            if (folder / JOURNAL).exists():
+                words = f"{folder} is an experiment. Give one of the runs in {folder / BOOTS}."
+                raise RecordError(words) from error
             raise RecordError(f"{folder} is not a run folder: {RUN}: {error.strerror}.") from error
 
     def requests(self) -> Iterator[Started | Ended]:

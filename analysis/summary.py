@@ -179,7 +179,7 @@ def _unjudged_notes(events: list[Event], judged: list[Event]) -> list[Event]:
 
 
 def _bottleneck(exposure: Exposure) -> str | None:
-    if exposure.bottleneck_seconds < max(2, exposure.seconds / 10):
+    if not exposure.held_back:
         return None
     return (
         f"The harness itself was the bottleneck for {exposure.bottleneck_seconds:,.0f} of "

@@ -20,7 +20,7 @@ def contrast(
     read = readback.read(arms)
     result.settings = read.settings
     result.cautions = [*read.cautions, *(f"The arm {words}." for words in read.unused)]
-    result.cautions += fault_words.uncounted(arms)
+    result.cautions += [*fault_words.uncounted(arms), *figure_words.held_back(arms)]
     result.metrics = metrics.compare(usable, alphas.metrics) if usable else []
     result.parity = parity.compare(usable, alphas.parity, alphas.answers)
     result.details = figure_words.differences(result)

@@ -6,6 +6,7 @@ from analysis.experiment.metrics import RULES, Metric
 from analysis.experiment.parity import DIFFERS, ILL_CONDITIONED, UNSTABLE, Parity
 from analysis.experiment.readback import Feature
 from analysis.experiment.result import Combined
+from analysis.experiment.trial import Arm
 from analysis.figures import ALONE, TRAFFIC
 from analysis.wording import counted, p_value
 
@@ -115,3 +116,13 @@ def on_figures(result: Combined, switch: Feature | None) -> str:
         f"No difference between the arms: no fault in {clean}, and none of "
         f"{counted(tested, 'figure')} stands out from the spread between boots."
     )
+
+
+def held_back(arms: Sequence[Arm]) -> list[str]:
+    boots = {arm.name: sum(trial.exposure.held_back for trial in arm.counted) for arm in arms}
+    return [
+        f"The harness itself was the bottleneck in {counted(count, 'boot')} of {name}, which may "
+        "hide a difference in speed."
+        for name, count in boots.items()
+        if count
+    ]

@@ -9,14 +9,14 @@ from msgspec.structs import replace
 from analysis.correlation.search import correlate
 from analysis.experiment import culprit, grouping, needs, recurrence
 from analysis.experiment.contrast import contrast
-from analysis.experiment.journal import BOOTS, JOURNAL, PILOT, Boot, Journal, read
+from analysis.experiment.journal import PILOT, Boot, Journal, read
 from analysis.experiment.loading import load, trial_of
 from analysis.experiment.result import Combined
 from analysis.experiment.target import COMMON
 from analysis.experiment.trial import UNREADY, Arm, Trial, signatures
 from analysis.exposure import Exposure
 from analysis.faults.incidents import severity
-from analysis.record import Record, RecordError
+from analysis.record import BOOTS, JOURNAL, Record, RecordError
 from analysis.wording import counted
 
 AFTER_A_FAULT = {"replay": recurrence.of_replays, "explain": recurrence.of_suspects}

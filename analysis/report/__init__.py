@@ -4,10 +4,10 @@ import contextlib
 from collections.abc import Callable
 from pathlib import Path
 
-from analysis.experiment import baseline, journal, needs
+from analysis.experiment import baseline
 from analysis.experiment.journal import Journal
 from analysis.experiment.result import Combined
-from analysis.experiment.verdict import Experiment
+from analysis.experiment.verdict import needs_in
 from analysis.privacy import hosts_of
 from analysis.record import BASELINE, REPORT, SUMMARY, Item, Record, RecordError
 from analysis.recorder import write_json, write_whole
@@ -19,14 +19,11 @@ from analysis.summary import Summary, summarise
 
 def judge(record: Record, also: Callable[[Item], None] = lambda _: None) -> Summary:
     """With all that later commands have added to its folder."""
-    summary, flags = summarise(record, also), record.folder / needs.FLAGS
+    summary = summarise(record, also)
     if (record.folder / BASELINE).exists():
         baseline.hold_against(record, summary)
-    if (flags / journal.JOURNAL).is_file() and not flags.is_symlink():
-        kept = journal.read(flags)
-        if kept.arms and kept.target:
-            summary.needs = needs.weigh(Experiment(flags, kept).arms(), kept.target)
-            summary.workaround = summary.needs.workaround
+    if needs := needs_in(record.folder):
+        summary.needs, summary.workaround = needs, needs.workaround
     if shrink := outcome.read(record.folder):
         summary.shrink = words.summary_of(shrink)
         if summary.needs and summary.needs.fault != shrink.signature:  # Another is followed now.

@@ -12,7 +12,6 @@ import click
 import msgspec
 from msgspec.structs import replace
 
-from analysis.experiment.journal import BOOTS, JOURNAL
 from analysis.faults.listing import Fault
 from analysis.privacy import REDACTED
 from analysis.record import Record, RecordError
@@ -28,8 +27,6 @@ CARRIED = ("seed", "extra_body", "hang_after", "max_kl", "ignore", "served_model
 
 def opened(folder: Path, patterns: Sequence[str]) -> tuple[Record, Summary, Fault | None]:
     folder = folder if folder.is_dir() else folder.parent
-    if (folder / JOURNAL).exists():
-        raise RecordError(f"{folder} is an experiment. Give one of the runs in {folder / BOOTS}.")
     record = Record(folder)
     if record.info.command == "watch":
         raise RecordError(f"{folder} is a watch, which sent no traffic. Soak the server first.")

@@ -28,12 +28,13 @@ def report(runs: tuple[Path, ...], fault: tuple[str, ...], out: Path | None) -> 
     """
     from analysis.experiment import journal
     from analysis.experiment.verdict import Experiment, judge_together, load_together
+    from analysis.record import JOURNAL
     from analysis.report import publish
     from repro.harness.run import new_folder
 
     given = (run if run.is_dir() else run.parent for run in runs)
     folders = list({folder.resolve(): folder for folder in given}.values())
-    experiments = [folder for folder in folders if (folder / journal.JOURNAL).exists()]
+    experiments = [folder for folder in folders if (folder / JOURNAL).exists()]
     if len(folders) == 1 and (out or (fault and not experiments)):
         raise click.UsageError(f"{'--out' if out else '--fault'} is for a report on several runs.")
     if len(folders) == 1 and not experiments:

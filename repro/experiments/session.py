@@ -16,10 +16,10 @@ import msgspec
 from msgspec.structs import replace
 
 from analysis.experiment import journal as journals
-from analysis.experiment.journal import BOOTS, JOURNAL, PILOT, Boot, Journal
+from analysis.experiment.journal import PILOT, Boot, Journal
 from analysis.experiment.trial import UNREADY, Trial, signatures
 from analysis.experiment.verdict import Experiment
-from analysis.record import SERVER_LOG
+from analysis.record import BOOTS, JOURNAL, SERVER_LOG
 from analysis.recorder import write_json
 from analysis.wording import lasting
 from repro import __version__

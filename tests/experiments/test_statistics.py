@@ -203,6 +203,13 @@ def test_a_figure_is_held_against_the_spread_within_an_arm(second, verdict):
     assert (result.verdict, bool(result.boots_needed)) == (verdict, verdict == "inconclusive")
 
 
+def test_equal_speeds_that_the_harness_set_come_with_a_caution():
+    arms = [measured(name, "throughput", [100, 101, 99, 100, 102]) for name in "ab"]
+    assert not any("bottleneck" in line for line in contrast(arms).cautions)
+    arms[1].trials[0].exposure.bottleneck_seconds = 1000
+    assert any("bottleneck in 1 boot of b" in line for line in contrast(arms).cautions)
+
+
 def scored(name, right, boots, total=2638):
     answers = {f"{n}/0": Answer(right=n < right) for n in range(total)}
     figures = [Figure("accuracy", "traffic", right / total, total)]

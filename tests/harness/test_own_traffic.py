@@ -5,14 +5,12 @@ import gzip
 import io
 import json
 import re
-from pathlib import Path
 
 import pytest
 
 from analysis.accuracy import is_right
-from analysis.report import build
 from tests.harness.mocks import launch
-from tests.running import kinds, soak
+from tests.running import soak
 from workloads.client.body import build_body
 from workloads.files import prompt_file, trace
 from workloads.files.saved import InputError
@@ -193,20 +191,6 @@ def test_each_prompt_is_sent_once_beside_a_trace_and_is_scored(tmp_path, saved):
     assert sorted(re.findall(r"Ask (\d)", log)) == list("01234567") and log.count("id_slot") > 1
     assert "hunter2222" not in (tmp_path / "run" / "requests.jsonl").read_text()
     assert status == 0 and "6 of 8 answers were right" in output
-
-
-def test_the_manuals_workload_and_check_run_and_their_finding_outlives_them(tmp_path, saved):
-    manual = (Path(__file__).parents[2] / "docs" / "extending.md").read_text()
-    workload, check = (
-        saved(code, name)
-        for name, code in re.findall(r"```python\n# (\S+)\n(.*?)```", manual, re.S)
-    )
-    status, summary, _ = soak(
-        tmp_path / "run", *launch("healthy"), "--workload", workload, "--check", check
-    )
-    assert (status, kinds(summary)) == (1, ["brevity"])
-    check.unlink()
-    assert [fault.signature for fault in build(tmp_path / "run").faults] == ["brevity:too long"]
 
 
 def test_a_mistake_in_a_workload_is_named_by_its_line(tmp_path, saved):

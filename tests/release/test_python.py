@@ -1,0 +1,72 @@
+"""`repro.api`, and the programs of docs/python.md."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from analysis.report import build
+from repro import api
+from tests.harness.mock_server import KEY
+from tests.harness.mocks import launch
+from tests.release.stand_ins import environment
+from tests.running import kinds, soak
+
+
+@pytest.fixture
+def programs(tmp_path):
+    manual = (Path(__file__).parents[2] / "docs" / "python.md").read_text()
+    for name, code in re.findall(r"```python\n# (\S+)\n(.*?)```", manual, re.S):
+        (tmp_path / name).write_text(code)
+    return tmp_path
+
+
+def test_the_manuals_workload_and_check_run_and_their_finding_outlives_them(programs):
+    own = ("--workload", programs / "haiku.py", "--check", programs / "brevity.py")
+    status, summary, _ = soak(programs / "run", *launch("healthy"), *own)
+    assert (status, kinds(summary)) == (1, ["brevity"])
+    (programs / "brevity.py").unlink()
+    assert [fault.signature for fault in build(programs / "run").faults] == ["brevity:too long"]
+
+
+@pytest.mark.long
+def test_the_manuals_soak_prints_its_table(programs):
+    output = subprocess.check_output(
+        [sys.executable, "nightly.py"], cwd=programs, env=environment(programs), text=True
+    )
+    assert re.search(r"^clean .*^agent +0\.\d+$", output, re.M | re.S)
+
+
+def test_keywords_reach_the_server_and_a_killed_run_loads(tmp_path, capfd):
+    run = api.soak(
+        launch=launch("key")[1],
+        api_key=KEY,
+        header={"X-Team": "red-team-header"},
+        workload=["revisit", "agent"],
+        extra_body={"top_k": 3},
+        keep_going=False,
+        tokens=600,
+        out=tmp_path,
+        quiet=True,
+    )
+    assert (run.verdict, run.info["options"]["extra_body"]) == ("clean", {"top_k": 3})
+    assert capfd.readouterr().out == "" and len(run.requests()) == run.summary["requests"]
+    (tmp_path / "summary.json").unlink()
+    lines = (tmp_path / "requests.jsonl").read_text().splitlines()
+    (tmp_path / "requests.jsonl").write_text("\n".join(lines[:3]) + '\n{"event": "en')
+    cut = api.load(tmp_path)
+    assert list(cut.requests().outcome) == ["completed", "unfinished"]
+    assert cut.verdict == "inconclusive" and not (tmp_path / "summary.json").exists()
+
+
+def test_mistakes_are_raised_and_leave_no_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(TypeError, match="no option 'durration'"):
+        api.soak(durration="1m")
+    with pytest.raises(api.ReproError, match="--duration"):
+        api.soak(duration="soon")
+    assert not list(tmp_path.glob("runs/*"))
+    with pytest.raises(api.ReproError, match="status 7"):
+        api.soak(launch="exit 7 # {port}", quiet=True)
