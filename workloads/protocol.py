@@ -14,7 +14,7 @@ ROUNDS = 4
 SEEDED_TOKENS = 96
 # Connections time out, caches expire and models are unloaded at about these ages.
 IDLE_SECONDS = (10, 70, 330)
-IDLE_SHARE = 1 / 40  # Of the soak's age, for one gap.
+GAP_SHARE, IDLE_SHARE = 1 / 40, 1 / 20  # Of the soak's age: one gap, and all that came before it.
 SCHEMA = {
     "type": "object",
     "properties": {"service": {"enum": ["billing", "search"]}, "healthy": {"type": "boolean"}},
@@ -35,7 +35,8 @@ def waves(plan: Plan) -> Waves:
     for _ in range(ROUNDS):
         yield [_features(plan, rng, works)]
         yield [_seeded(plan, rng)]
-    if gaps := [gap for gap in IDLE_SECONDS if gap <= plan.age * IDLE_SHARE]:
+    gaps = [gap for gap in IDLE_SECONDS if gap <= plan.age * GAP_SHARE]
+    if gaps and plan.idled <= plan.age * IDLE_SHARE:
         request = probes.recall(plan.profile, rng, "before_idle", 200)
         yield [probes.in_turn([request, replace(request, tag="after_idle", wait=rng.choice(gaps))])]
 

@@ -156,6 +156,7 @@ class Plan(Struct, kw_only=True, frozen=True):
     gentle: bool = False  # Others use the server: no pressure, bursts or limit probes.
     patient: bool = False  # The workload was asked for by name, so it may take its time.
     age: float = 0  # Seconds since the soak began, for what only a long one has time for.
+    idled: float = 0  # Those of them in which it left the server alone on purpose.
 
     @property
     def slow(self) -> bool:

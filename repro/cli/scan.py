@@ -33,6 +33,10 @@ def scan(files: tuple[str, ...], as_json: bool) -> None:
         try:
             stdin = contextlib.nullcontext(cast(BufferedReader, sys.stdin.buffer))
             with stdin if name == "-" else Path(name).open("rb") as file:
+                if not file.peek(1):  # As when `dmesg` was not allowed.
+                    click.echo(
+                        printable(f"Warning: {name} is empty, so it shows nothing."), err=True
+                    )
                 for finding in findings_in(file):
                     found += 1
                     words = _as_json(name, finding) if as_json else _in_words(name, finding)

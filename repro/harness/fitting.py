@@ -99,6 +99,7 @@ class Fitting:
             gentle=options.gentle,
             patient=workload in options.workload,
             age=self._traffic.clock.now(),
+            idled=self._traffic.idled,
         )
 
     def announce(self, always: bool = False, settled: bool = False) -> None:

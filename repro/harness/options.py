@@ -99,6 +99,8 @@ class Options(Struct, kw_only=True):
         authorised = any(name.lower() == "authorization" for name in self.headers)
         if authorised and self.url and urlsplit(self.url).username:
             raise SetupError("Give either a user and password in --url or a key, not both.")
+        if self.launch is not None and not self.launch.strip():
+            raise SetupError("--launch is empty. Give the server's command, or leave it out.")
         if self.defect and (self.launch or self.url):
             raise SetupError("--defect is for the embedded engine; drop --launch and --url.")
         if self.flags and self.attached:

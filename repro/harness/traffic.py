@@ -70,6 +70,7 @@ class Traffic:
         self.too_long: int | None = None  # The smallest request refused with no limit named.
         self._heard = time.monotonic()  # Or whenever we began to wait for something.
         self.put_off = 0  # Requests that were told to come back later.
+        self.idled = 0.0  # Seconds that lone scripts have asked to wait.
         self.generated = 0  # Up to a second behind for the replies in flight.
 
     async def play(
@@ -92,6 +93,7 @@ class Traffic:
             lane.reply = Reply(outcome=Outcome.CANCELLED)
             if (most := self._run.options.max_tokens) and not 0 < request.max_tokens <= most:
                 request = _bounded(request, most)
+            self.idled += request.wait * (lane.company == 1)
             if (pause := max(request.wait, lane.began + request.not_before - time.monotonic())) > 0:
                 await asyncio.sleep(pause)
             for attempt in range(BUSY_RETRIES + 1):

@@ -72,6 +72,7 @@ def test_values_as_people_type_them(kind, text, value):
         (["--extra-body", '{"a": NaN}'], "JSON object"),
         (["--duration"], "requires an argument"),
         (["--launch", "server"], "{port}"),
+        (["--launch", ""], "is empty"),
         (["--no-async-scheduling"], "go after `--`"),
         (["--url", "localhost:1", "--defect", "x"], "embedded engine"),
         (["--url", "localhost:1", "--stop", "x"], "never stop"),
@@ -141,7 +142,8 @@ def test_scan_in_words_from_standard_input_and_past_a_missing_file(tmp_path):
     assert result.returncode == 2 and "cannot read" in result.stderr
     assert "-:1: xid (GPU 0000:3b:00, process python3, pid 77): Xid 31: a kernel" in result.stdout
     assert "\x1b" not in result.stdout
-    assert scan("all is well\n", "-").returncode == 0
+    assert (scan("all is well\n", "-").returncode, scan("all is well\n", "-").stderr) == (0, "")
+    assert "- is empty" in scan("", "-").stderr
 
 
 def test_doctor_gives_a_remedy_for_all_that_is_missing():

@@ -3,11 +3,12 @@ from itertools import islice, pairwise
 from random import Random
 
 import pytest
+from msgspec.structs import replace
 
 from analysis.record import Ended, Started
 from tests.harness.simulation import Server, Simulation
 from training.teacher import answer
-from workloads import agent, churn, grow, preflight, pressure, revisit, sweep
+from workloads import agent, churn, grow, preflight, pressure, protocol, revisit, sweep
 from workloads.text import codewords
 from workloads.types import OVERLONG, Outcome, Plan, Profile, Reply, ToolCall
 
@@ -152,3 +153,13 @@ def test_the_preflight_times_another_text_if_the_model_says_nothing_to_one():
 
     play(preflight.measure(profile, Reply(outcome=Outcome.COMPLETED), 0, 4096), server)
     assert (profile.prefill_rate, profile.streams) == (3000, True)
+
+
+def test_a_quick_server_gets_every_idle_gap_and_is_still_mostly_busy():
+    age, waits = 0, []
+    while age < 6 * 3600:
+        now = replace(plan(seed=str(age)), age=age, idled=sum(waits))
+        (last,) = list(protocol.waves(now))[-1]
+        waits.append(max(request.wait for request in play(last)))
+        age += 20 + waits[-1]
+    assert set(waits) == {0, 10, 70, 330} and sum(waits) < 0.075 * age
