@@ -2,10 +2,10 @@
 
 from collections import OrderedDict
 from dataclasses import dataclass, field
-from hashlib import sha256
 
 import msgspec
 from msgspec.structs import replace
+from xxhash import xxh3_128_digest
 
 from analysis.record import Control, Ended, Item, Started
 from monitors.types import Event, Sample
@@ -47,11 +47,14 @@ class Exchange:
 
     @property
     def key(self) -> bytes:
-        """Equal for requests that ask the same, whatever their length, streaming or caching."""
+        """Equal for requests that ask the same, whatever their length, streaming or caching.
+
+        Experiments and baselines save it, so it is part of the folder's format.
+        """
         if not self._key:
             request = self.request
             asked = (request.messages, request.prompt, request.tools, request.params)
-            self._key = sha256(msgspec.json.encode(asked)).digest()[:12]
+            self._key = xxh3_128_digest(msgspec.json.encode(asked))
         return self._key
 
     @property

@@ -115,10 +115,10 @@ class Meter:
         if name == ALONE and not request.expect and reply.generated:
             scope.add("throughput", reply.generated / max(1e-3, exchange.ended - exchange.began))
         if name != ALONE and not scope.is_full("empty") and self._empty.applies(exchange):
-            scope.add("empty", bool(self._empty.symptom(exchange)))
+            scope.add("empty", self._empty.is_bad(exchange))
         recalls = name == TRAFFIC and request.expect and not scope.is_full("recall")
         if recalls and self._recall.applies(exchange):
-            scope.add("recall", not self._recall.symptom(exchange))
+            scope.add("recall", not self._recall.is_bad(exchange))
         if request.expect and not request.code_word:
             scope.add("accuracy", is_right(reply, request.expect))
         if name.isdecimal() and exchange.hit and exchange.first:
@@ -133,8 +133,9 @@ class Meter:
         fresh = (reply.prompt_tokens or 0) - (reply.cached_tokens or 0)
         measured = exchange.request.tag == STALL and bool(exchange.request.expect)
         # Both lists are in the order of their requests' ends, and only the latest can overlap.
-        waits = takewhile(lambda wait: wait.ended > exchange.began, reversed(self._admissions))
-        self._add_gaps(exchange, name, list(waits))
+        if self._admissions and self._admissions[-1].ended > exchange.began:
+            waits = takewhile(lambda wait: wait.ended > exchange.began, reversed(self._admissions))
+            self._add_gaps(exchange, name, list(waits))
         if measured or (name == TRAFFIC and fresh >= LONG_PROMPT):
             first_token = exchange.began + reply.chunk_ms[0] / 1000
             admission = Admission(exchange.began, first_token, exchange.ended)
@@ -145,7 +146,7 @@ class Meter:
 
     def _add_gaps(self, exchange: Exchange, name: str, waits: list[Admission]) -> None:
         chunks = exchange.reply.chunk_ms
-        if not waits or chunks[0] == chunks[-1]:
+        if chunks[0] == chunks[-1]:
             return
         times = [exchange.began + ms / 1000 for ms in dict.fromkeys(chunks)]
         waits = [wait for wait in waits if wait.began < times[-1] and wait.first_token > times[0]]

@@ -2,6 +2,7 @@
 
 import heapq
 from collections.abc import Iterator
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -113,7 +114,7 @@ class Record:
 
     def items(self) -> Iterator[Item]:
         """Everything, in the order in which the live checks saw it."""
-        return heapq.merge(self.requests(), self.events(), self.samples(), key=lambda item: item.t)
+        return heapq.merge(self.requests(), self.events(), self.samples(), key=attrgetter("t"))
 
     def _read(self, name: str, kind: Any) -> Iterator[Any]:
         decode = msgspec.json.Decoder(kind).decode

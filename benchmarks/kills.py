@@ -51,6 +51,8 @@ def kill_once(folder: Path, after: float, target: Sequence[str] = FAST) -> Left:
         while not (folder / RUN).exists() and harness.poll() is None:
             time.sleep(0.005)
         time.sleep(0.005 + after)
+        if harness.poll() is not None:
+            sys.exit(f"The soak ended by itself, with status {harness.returncode}.")
         harness.kill()
         killed = time.monotonic()
     while (processes := _marked(mark)) and time.monotonic() < killed + PATIENCE_SECONDS:

@@ -79,6 +79,9 @@ class WrongAnswer(BadReply):
         cut = reply.finish_reason == "length" and (reply.reasoned or answer != reply.text.strip())
         return not cut or _recalls(exchange)
 
+    def is_bad(self, exchange: Exchange) -> bool:
+        return not _recalls(exchange)
+
     def symptom(self, exchange: Exchange) -> str | None:
         if _recalls(exchange):
             return None

@@ -36,6 +36,10 @@ class BadReply(Check):
         """What is wrong with the reply, in words."""
         raise NotImplementedError
 
+    def is_bad(self, exchange: Exchange) -> bool:
+        """Whether it has a symptom, for where the words are not needed."""
+        return bool(self.symptom(exchange))
+
     def signature(self, exchange: Exchange) -> str:
         raise NotImplementedError
 
@@ -48,17 +52,17 @@ class BadReply(Check):
         return False
 
     def shows(self, exchange: Exchange) -> bool:
-        return exchange.completed and self.applies(exchange) and bool(self.symptom(exchange))
+        return exchange.completed and self.applies(exchange) and self.is_bad(exchange)
 
     def _is_good(self, exchange: Exchange) -> bool:
-        return self.applies(exchange) and not self.symptom(exchange)
+        return self.applies(exchange) and not self.is_bad(exchange)
 
     def review(self, exchange: Exchange) -> None:
         if not (exchange.is_subject and self.applies(exchange)):
             return
         self._judged += 1
         ledger, first, canary = self._ledger, exchange.first, exchange.request.tag == CANARY
-        if not self.symptom(exchange):
+        if not self.is_bad(exchange):
             self._good += 1
             self._own_at_good_canary = (
                 ledger.own_errors(exchange) if canary else self._own_at_good_canary

@@ -11,7 +11,7 @@ SHORT_UNIT = 16  # Characters: about one token, or a few.
 RUN_REPEATS, WHOLE_REPEATS, LOOP_REPEATS = 16, 6, 4
 SCRIPTS = 4
 LAYOUT = frozenset(" \t\r\n-=_*.#~|+:,'\"`^·…─━═█░▒▓•0123456789()[]{}<>\\")
-_INNER_RUN = re.compile(r"([!\ufffd\x00])\1{23}")
+INNER_RUNS = tuple(sign * 24 for sign in "!\ufffd\x00")
 _SPECIAL = re.compile(r"<[^<>\s]{2,40}>|\[[A-Z_]{3,10}\d*\]")
 
 
@@ -59,8 +59,9 @@ def _in_text(text: str, offset: int) -> Garbage | None:
     # An argument's closing quote and brace are no part of a run.
     if found := _at_the_end(text, offset) or (text[-1] == "}" and _at_the_end(text[:-2], offset)):
         return found
-    if match := _INNER_RUN.search(text):
-        return Garbage("run", match[1], offset + match.start())
+    for run in INNER_RUNS:
+        if run in text:
+            return Garbage("run", run[0], offset + text.index(run))
     if not text.isascii():
         letters = (c for c in set(text[-TAIL:]) if c.isalpha())
         scripts = {unicodedata.name(c, "?").partition(" ")[0] for c in letters}
