@@ -1,5 +1,6 @@
 """Joins the record's lines into whole exchanges, and notes the conditions that each ran under."""
 
+import re
 from collections import OrderedDict
 from dataclasses import dataclass, field
 
@@ -15,6 +16,8 @@ MAX_CONVERSATIONS, MAX_PROMPTS = 4096, 512
 TEMPLATE_TOKENS = 31
 GIVEN_UP = ("abort", "error", "content_filter")
 STRAY_TOKENS = 48  # What a server may count beyond our tokens, as of steps that it ran ahead.
+STALL_ECHO = 5  # Seconds.
+_IMPATIENT = re.compile(r"timed? ?out|deadline|abort|cancel|connect|clos|slow|pipe|client", re.I)
 
 
 @dataclass(eq=False, slots=True)
@@ -36,7 +39,8 @@ class Exchange:
     first: "Exchange | None" = None  # An earlier run of the same prompt, alone and uncached.
     crowded: bool = False  # Other people were using the server.
     lag: float = 0  # Seconds in which the harness was not listening.
-    stalled: bool = False  # The harness stood still meanwhile.
+    # If the harness stood still meanwhile, the time until which that may have its effects.
+    stall_tells_until: float = 0
     completed: bool = False
     # What it says is to be judged: it is a workload's, in full, and sure to be valid.
     is_subject: bool = False
@@ -61,6 +65,23 @@ class Exchange:
     def finished(self) -> bool:
         """Whether the server itself says that the reply is whole."""
         return self.completed and self.reply.finish_reason not in (None, *GIVEN_UP)
+
+    @property
+    def stalled(self) -> bool:
+        return bool(self.stall_tells_until)
+
+    @property
+    def lost_to_a_stall(self) -> bool:
+        """A server may rightly give up on a client that has stopped reading."""
+        if not self.stalled or self.finished or self.ended > self.stall_tells_until:
+            return False
+        reply = self.reply
+        by_gateway = reply.status in (502, 503, 504)
+        return (
+            reply.outcome is not Outcome.ERROR
+            or by_gateway
+            or bool(_IMPATIENT.search(reply.error or ""))
+        )
 
     @property
     def alone(self) -> bool:
@@ -110,8 +131,10 @@ class Exchanges:
             self._firsts.clear()  # Another boot may round differently.
             self._readings, self._crowd = {}, Crowd()
         elif isinstance(item, Event) and item.kind == "stall":
+            # What piled up in a stall takes time to read.
+            until = item.t + max(STALL_ECHO, 2 * item.data.get("seconds", 0))
             for exchange, _ in self._open.values():
-                exchange.stalled = True
+                exchange.stall_tells_until = max(exchange.stall_tells_until, until)
         return None
 
     def opened(self, number: int) -> Exchange:

@@ -95,8 +95,7 @@ class Judge:
         self._tell("on_event", event)
 
     def _review(self, exchange: Exchange) -> None:
-        # A server may rightly give up on a client that has stopped reading.
-        if not exchange.stalled or exchange.finished:
+        if not exchange.lost_to_a_stall:
             self._tell("review", exchange)
         if exchange.control:
             self._each(lambda check: check.docket.answer(exchange))

@@ -8,7 +8,7 @@ from functools import cache
 from monitors import settings
 from monitors.allowance import Allowance
 from monitors.logs import stat_lines
-from monitors.logs.fatal_lines import Fatal, FatalReader
+from monitors.logs.fatal_lines import Fatal, FatalReader, may_be_fatal
 from monitors.logs.fatal_rules import QUOTES_A_REQUEST, RULES
 from monitors.logs.lines import plain, unwrap
 from monitors.logs.sieve import Sieve
@@ -45,7 +45,10 @@ class LogReader:
         self._fatals = FatalReader()
         self._reported: Fatal | None = None
         self._known: settings.Settings = {}
-        self._ordinary, self._alarming = Allowance(AT_ONCE, A_SECOND), Allowance(AT_ONCE, A_SECOND)
+        # For all lines; in a flood, for those that the sieve picks; and for those before an alarm.
+        self._ordinary, self._picked, self._before = (
+            Allowance(AT_ONCE, A_SECOND) for _ in range(3)
+        )
         self._held: deque[str] = deque(maxlen=TAIL_LINES)  # The latest lines of a flood, unread.
         self._flooded = False
         self.lines = 0
@@ -70,11 +73,12 @@ class LogReader:
             self._sink(Event("log", "gap", FLOODED))
         start = 0
         for at in _sieve(ALARMS).pick(lines):
-            self._held.extend(lines[max(start, at + 1 - TAIL_LINES) : at + 1])
-            start = at + 1
-            if not self._alarming.take(_cost(self._held)):
+            if not self._picked.take(_cost([lines[at]])):
                 break
-            self.catch_up()
+            if may_be_fatal(plain(lines[at])):
+                self._held.extend(lines[max(start, at - TAIL_LINES) : at])
+                start, before = at + 1, self._release()
+                self._read_all([*before * self._before.take(_cost(before)), lines[at]])
         self._held.extend(lines[max(start, len(lines) - TAIL_LINES) :])
 
     def catch_up(self) -> None:

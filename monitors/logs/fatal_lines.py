@@ -55,6 +55,18 @@ class Fatal:
     frame: str = ""  # `file:function` where a Python exception was raised.
 
 
+def _is_minor(level: str, message: str) -> bool:
+    return level in ("D", "I", "W") and not _UNDERSTATED.search(message)
+
+
+def may_be_fatal(line: str) -> bool:
+    """Going by this plain line alone."""
+    level, message = unwrap(line)
+    message = message[:LONGEST_MESSAGE]
+    harmless = _is_minor(level, message) or QUOTES_A_REQUEST.search(message)
+    return not harmless and rule_for(message) is not None
+
+
 class FatalReader:
     """Fed plain lines. `current` is the incident so far; it is returned once it is over."""
 
@@ -86,8 +98,7 @@ class FatalReader:
                 return [f for f in self.flush() if f.deadly or f.cause != "out_of_memory"]
         elif _STOPPING.search(message):
             self._stopping, self._quiet = True, 0
-        minor = level in ("D", "I", "W") and not _UNDERSTATED.search(message)
-        found = None if minor else self._classify(number, message)
+        found = None if _is_minor(level, message) else self._classify(number, message)
         # In an orderly shutdown, parts report each other's ends, and stragglers are killed.
         if found and (self.current or not self._stopping or found.rank > RANKS["signal"]):
             return self._merge(found)

@@ -64,7 +64,8 @@ class LineSplitter:
 
     def feed(self, data: bytes) -> list[str]:
         self._decoder = self._decoder or codecs.getincrementaldecoder(_encoding(data))("replace")
-        text = self._partial + self._decoder.decode(data).replace("\ufeff", "")
+        # A truncated file that its writer goes on with begins with zeros, up to its old length.
+        text = self._partial + self._decoder.decode(data).replace("\ufeff", "").replace("\0", "")
         self._splits_at_cr = self._splits_at_cr and "\n" not in text
         if self._splits_at_cr:
             text = text[:-1].replace("\r", "\n") + text[-1:]  # The last may be half of a CRLF.
@@ -86,7 +87,7 @@ def _cut(line: str) -> str:
 
 
 def uncoloured(text: str) -> str:
-    """Also without a web page's spaces, or the zeros that a truncated file is padded with."""
+    """Also without a web page's spaces, or zeros."""
     text = ESCAPES.sub("", text) if "\x1b" in text else text
     return text.replace("\xa0", " ").replace("\0", "")
 

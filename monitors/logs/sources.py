@@ -237,15 +237,20 @@ class CommandSource:
 
 def known_lines(seen: Sequence[object], lines: Sequence[object]) -> int:
     """Where in `lines` the longest stretch ends with which `seen` ends."""
-    longest, end = 0, 0
-    for at in range(len(lines), 0, -1):
-        size = 0
-        while size < min(at, len(seen)) and lines[at - 1 - size] == seen[-1 - size]:
+    if not seen:
+        return 0
+    # Gusfield's Z algorithm, since a log may hold one line many thousand times.
+    text, sizes, left, right = [*reversed(seen), object(), *reversed(lines)], [0], 0, 0
+    longest, end = 1, 0
+    for at in range(1, len(text)):
+        size = min(right - at, sizes[at - left]) if at < right else 0
+        while at + size < len(text) and text[size] == text[at + size]:
             size += 1
-        if size and size >= longest:
-            longest, end = size, at
-        if longest >= at:
-            break
+        sizes.append(size)
+        if at + size > right:
+            left, right = at, at + size
+        if at > len(seen) and size >= longest:
+            longest, end = size, len(text) - at
     return end
 
 

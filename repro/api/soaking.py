@@ -24,17 +24,22 @@ def soak(*, flags: Sequence[str] | str = (), quiet: bool = False, **options: obj
     words += ["--", *(shlex.split(flags) if isinstance(flags, str) else map(str, flags))]
     out = Path(str(given)) if given else new_folder("soak")
     with subprocess.Popen(
-        [sys.executable, "-P", "-m", "repro", "soak", f"--out={out}", *words],
+        [sys.executable, "-P", "-m", "repro.api.child", "soak", f"--out={out}", *words],
         env=os.environ | ({"REPRO_API_KEY": str(key)} if key else {}),  # Which `ps` does not show.
+        stdin=subprocess.PIPE,
         stdout=subprocess.DEVNULL if quiet else None,
         stderr=subprocess.PIPE,
+        start_new_session=True,  # Or one Ctrl-C would reach it twice, and twice means no grace.
     ) as process:
+        assert process.stderr
         try:
-            said = process.communicate()[1].decode(errors="replace")
+            said = process.stderr.read().decode(errors="replace")
         except BaseException:
             process.terminate()
-            process.communicate()  # It stops its server, and writes its report.
+            process.stderr.read()  # It stops its server, and writes its report.
+            process.wait()
             raise
+        process.wait()
     if process.returncode in STATUS.values():
         return RunFolder(out)
     if not given:

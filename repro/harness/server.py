@@ -1,9 +1,11 @@
 """A launched server's life: start it, notice its death at once, and leave nothing of it behind."""
 
+import contextlib
 import os
 import secrets
 import shlex
 import socket
+import subprocess
 import sys
 from collections.abc import Callable
 from urllib.parse import urlsplit
@@ -41,6 +43,15 @@ def command_for(options: Options, port: int) -> str | list[str]:
     return f"{command} {flags}".rstrip()
 
 
+def _status_unreaped(process: subprocess.Popen[bytes]) -> int | None:
+    if process.returncode is None:
+        with contextlib.suppress(ChildProcessError):  # As where SIGCHLD is ignored.
+            if ended := os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+                return ended.si_status if ended.si_code == os.CLD_EXITED else -ended.si_status
+            return None
+    return process.poll()
+
+
 class Server:
     def __init__(self, options: Options, port: int, tree: ProcessTree, on_lines: OnLines) -> None:
         stop = options.stop and options.stop.replace("{port}", str(port))
@@ -57,8 +68,12 @@ class Server:
         tree.add(psutil.Process(self._process.pid))
 
     def poll(self) -> int | None:
-        """The command's exit status, once its last words have been read."""
-        if (status := self._process.poll()) is not None:
+        """The command's exit status, once its last words have been read.
+
+        It is not reaped before `stop`. Its pid names the session that we end, and would otherwise
+        be free for a stranger's.
+        """
+        if (status := _status_unreaped(self._process)) is not None:
             self._output.drain()
         return status
 
@@ -71,5 +86,6 @@ class Server:
             return await self._remains.end(hurried)
         finally:
             self._keeper.dismiss()
+            self._process.poll()
             self.poll()
             self._output.close()

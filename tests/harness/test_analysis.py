@@ -314,3 +314,18 @@ def test_redaction_follows_a_commands_secret_and_spares_ordinary_text():
 def test_boundaries_are_the_nearest_of_each_kind():
     found = boundaries(33000, info(flags={"block_size": 528, "prefill_chunk": 8192}))
     assert [(b.at, b.offset) for b in found] == [(32768, 232), (32768, 232), (32736, 264)]
+
+
+@pytest.mark.parametrize(
+    ("end", "reply", "kinds"),
+    [
+        (21, {"outcome": Outcome.BROKEN, "status": 200}, []),
+        (21, {"outcome": Outcome.ERROR, "status": 504, "error": "Gateway"}, []),
+        (21, {"outcome": Outcome.ERROR, "status": 500, "error": "write timed out"}, []),
+        (21, {"outcome": Outcome.ERROR, "status": 500, "error": "index out of range"}, ["error"]),
+        (60, {"outcome": Outcome.BROKEN, "status": 200}, ["protocol"]),
+    ],
+)
+def test_a_stall_excuses_only_what_it_can_have_caused(judged, end, reply, kinds):
+    summary = judged(event(20, "stall", seconds=3), *exchange(99, 15, end, **reply))
+    assert [fault.kind for fault in summary.faults] == kinds

@@ -17,11 +17,12 @@ def chunk(data):
     return b"%x\r\n%s\r\n" % (len(data), data)
 
 
-async def exchange(pieces, stay=False, chunks=None):
+async def exchange(pieces, stay=False, chunks=None, body=None):
     heads = []
 
     async def answer(reader, writer):
-        heads.append(await reader.readuntil(b"\r\n\r\n{}"))
+        heads.append(await reader.readuntil(b"\r\n\r\n{"))
+        await reader.readuntil(b"}")
         for piece in pieces:
             writer.write(piece)
             await asyncio.sleep(0.01)
@@ -32,7 +33,8 @@ async def exchange(pieces, stay=False, chunks=None):
     async with await asyncio.start_server(answer, "127.0.0.1") as server:
         url = f"http://me:p%40ss@127.0.0.1:{server.sockets[0].getsockname()[1]}/llm"
         reply = Reply(outcome=Outcome.CANCELLED)
-        await asyncio.wait_for(Client(url, {"x-team": "a"}).send("/v1", {}, reply, chunks), 30)
+        sending = Client(url, {"x-team": "a"}).send("/v1", body or {}, reply, chunks)
+        await asyncio.wait_for(sending, 30)
     return reply, heads[0]
 
 
@@ -45,6 +47,7 @@ async def exchange(pieces, stay=False, chunks=None):
         ([CHUNKED, chunk(BODY), chunk(b"data: [DO"), chunk(b"NE]\n\n")], True, "completed", "aaa"),
         ([CHUNKED, chunk(TOKEN), chunk(TOKEN)], False, "broken", "aa"),
         ([OK, b"Content-Length: 999\r\n\r\n", TOKEN], False, "broken", "a"),
+        ([CHUNKED, chunk(TOKEN), b"0\r\nX: ", b"x" * (2 << 20)], True, "broken", "a"),
         ([b"SSH-2.0\r\n"], True, "broken", ""),
         ([], False, "broken", ""),
         ([b"HTTP/1.1 429 Busy\r\nContent-Length: 0\r\n\r\n"], True, "busy", ""),
@@ -61,3 +64,16 @@ def test_it_hangs_up_where_asked_and_sends_the_login_and_headers():
     assert (reply.outcome, reply.text) == ("cancelled", "aa")
     assert head.startswith(b"POST /llm/v1 HTTP/1.1\r\nHost: 127.0.0.1:")
     assert b"Authorization: Basic bWU6cEBzcw==\r\n" in head and b"X-Team: a\r\n" in head
+
+
+@pytest.mark.parametrize(("choices", "endless"), [(1, True), (16, False)])
+def test_each_choice_has_its_own_allowance(choices, endless):
+    others = b'data: {"choices": [{"index": 1, "delta": {"content": "%s"}}]}\n\n' % (b"b" * 2000)
+    pieces = [OK, b"\r\n", others * 1000, BODY]
+    reply, _ = asyncio.run(exchange(pieces, body={"max_tokens": 64, "n": choices}))
+    assert ("without end" in (reply.malformed or "")) == endless
+
+
+def test_a_redirect_is_named_without_its_secrets():
+    head = b"HTTP/1.1 308 Go\r\nLocation: https://me:pw@llm.example/v1?token=t\r\n\r\n"
+    assert asyncio.run(exchange([head]))[0].error == "it redirects to https://llm.example/v1"

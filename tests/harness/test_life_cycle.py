@@ -1,5 +1,6 @@
 """Starting, attaching to, watching and stopping servers."""
 
+import asyncio
 import json
 import re
 import shlex
@@ -9,7 +10,9 @@ import time
 import psutil
 import pytest
 
-from repro.harness.server import free_port
+from monitors.processes import ProcessTree
+from repro.harness.options import Options
+from repro.harness.server import Server, free_port
 from tests.harness.mock_server import KEY
 from tests.harness.mocks import MOCK, launch
 from tests.running import all_gone, answering, finish, kinds, recorded, repro, soak, started, until
@@ -102,7 +105,7 @@ def test_only_the_servers_own_new_xid_is_blamed(tmp_path):
             file.write(line.format(31, logged_pids(out)[0], "python") * 3)
         status, summary, _ = finish(process, out)
     assert (status, [fault["signature"] for fault in summary["faults"]]) == (1, ["gpu:xid 13/31"])
-    assert ["neighbour" in note["text"] for note in summary["notes"]] == [True]
+    assert sum("neighbour" in note["text"] for note in summary["notes"]) == 1
 
 
 def test_watch_sees_each_crash_across_restarts(tmp_path):
@@ -139,3 +142,16 @@ def test_keep_going_restarts_the_server_and_groups_the_crashes(tmp_path):
     (fault,) = summary["faults"]
     assert (status, fault["signature"]) == (1, "crash:exit status 0")
     assert len(logged_pids(tmp_path)) == summary["exposure"]["boots"] >= fault["count"] > 1
+
+
+def test_the_pid_of_a_command_that_has_ended_is_held_until_its_session_is():
+    async def scenario():
+        tree = ProcessTree()
+        server = Server(Options(launch="exit 3 # {port}"), 1, tree, print)
+        while server.poll() is None:
+            await asyncio.sleep(0.01)
+        held = psutil.pid_exists(tree.launched)
+        problems = await server.stop(lambda: False)
+        return held, problems, server.poll(), psutil.pid_exists(tree.launched)
+
+    assert asyncio.run(scenario()) == (True, [], 3, False)

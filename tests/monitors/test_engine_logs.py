@@ -5,6 +5,7 @@ import pytest
 
 from monitors import metrics, settings
 from monitors.logs.engine_log import LogReader
+from monitors.logs.lines import LineSplitter
 from monitors.logs.scan import scan
 from monitors.settings import from_document
 
@@ -194,3 +195,17 @@ def test_vllms_graph_mode_is_a_number_in_its_json():
         )
 
     assert [stated(mode)["cuda_graphs"] for mode in (0, 1, [2, 1])] == [False, True, True]
+
+
+@pytest.mark.parametrize("decoy", ["INFO 03-03 04:05:06 [llm.py:1] Aborted request 7", "Killed"])
+def test_alarming_words_in_a_flood_do_not_crowd_out_the_cause(decoy):
+    items, block = [], [*["x" * 100] * 99, decoy]
+    reader = LogReader(items.append)
+    reader.live([*block * 2000, "CUDA error: an illegal memory access was encountered", *block])
+    assert "illegal_memory" in [item.data.get("cause") for item in items]
+
+
+def test_the_zeros_of_a_truncated_file_hide_no_line():
+    splitter, data = LineSplitter(), bytes(200_000) + b"CUDA error: x\n"
+    pieces = [data[at : at + 65536] for at in range(0, len(data), 65536)]
+    assert [line for piece in pieces for line in splitter.feed(piece)] == ["CUDA error: x"]

@@ -18,6 +18,7 @@ from monitors.logs.kernel_lines import KernelReader
 from monitors.logs.lines import MAX_LINE, LineSplitter, plain
 from monitors.logs.scan import Scanner, UnreadableError, scan
 from monitors.logs.sieve import Sieve
+from monitors.logs.sources import known_lines
 from monitors.types import Sample
 from tests.monitors.test_engine_logs import INCIDENTS, WRAPPERS
 from tests.monitors.test_kernel_lines import LINES
@@ -152,3 +153,14 @@ def test_no_page_of_metrics_gives_a_reading_that_is_no_number(values, labels):
     page = "".join(f"vllm:num_requests_running{{{labels}}} {value}\n" for value in values)
     page += "".join(f"vllm:num_requests_waiting {value}\n" for value in values)
     assert all(abs(value) < 1e19 for value in metrics.parse(page)[0].values())
+
+
+@given(st.text("ab", max_size=12), st.text("abc", max_size=12))
+def test_known_lines_end_where_the_longest_overlap_first_does(seen, lines):
+    overlaps = [
+        (-size, end)
+        for size in range(1, len(seen) + 1)
+        for end in range(len(lines) + 1)
+        if lines[:end].endswith(seen[-size:])
+    ]
+    assert known_lines(seen, lines) == min(overlaps, default=(0, 0))[1]

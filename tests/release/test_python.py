@@ -1,10 +1,14 @@
 """`repro.api`, and the programs of docs/python.md."""
 
+import os
 import re
+import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
+import psutil
 import pytest
 
 from analysis.report import build
@@ -12,7 +16,7 @@ from repro import api
 from tests.harness.mock_server import KEY
 from tests.harness.mocks import launch
 from tests.release.stand_ins import environment
-from tests.running import kinds, soak
+from tests.running import all_gone, kinds, recorded, soak, started, until
 
 
 @pytest.fixture
@@ -70,3 +74,21 @@ def test_mistakes_are_raised_and_leave_no_folder(tmp_path, monkeypatch):
     assert not list(tmp_path.glob("runs/*"))
     with pytest.raises(api.ReproError, match="status 7"):
         api.soak(launch="exit 7 # {port}", quiet=True)
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+def test_a_soak_ends_in_order_with_the_program_that_began_it(tmp_path, number):
+    program = (
+        "import signal; from repro import api;"
+        "signal.signal(signal.SIGINT, signal.default_int_handler);"
+        f"api.soak(launch={launch('healthy')[1]!r}, out={str(tmp_path)!r}, quiet=True)"
+    )
+    with started(sys.executable, "-c", program, start_new_session=True) as caller:
+        until(lambda: recorded(tmp_path, "events.jsonl", '"ready"'), caller)
+        family = psutil.Process(caller.pid).children(recursive=True)
+        os.killpg(caller.pid, number)  # As a terminal does.
+        deadline = time.monotonic() + 60
+        while not all_gone(family) and time.monotonic() < deadline:
+            time.sleep(0.1)
+        assert all_gone(family) and (tmp_path / "report.html").exists()
+    assert sum("SIG" in text for text in api.load(tmp_path).events().text) == 1

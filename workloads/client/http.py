@@ -51,6 +51,17 @@ def _describe(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}".rstrip(": ")
 
 
+def _choices(body: Json) -> int:
+    each, prompt = body.get("n"), body.get("prompt")
+    prompts = sum(not isinstance(p, int) for p in prompt) if isinstance(prompt, list) else 1
+    return max(1, prompts) * max(1, each if isinstance(each, int) else 1)
+
+
+def _redirection(location: str) -> str:
+    """Without a login or a query, which may hold a secret."""
+    return "it redirects to " + re.sub(r"(?<=//)[^/]*@|[?#].*", "", location)[:200]
+
+
 class Generation(Response):
     """The response to a request for tokens.
 
@@ -58,9 +69,12 @@ class Generation(Response):
     together, that work takes a fraction of the CPU.
     """
 
-    def __init__(self, reply: Reply, limit: int, asked: int, hang_up_chunks: int | None) -> None:
-        """`limit` is in tokens, and 0 for none. `asked` is the request's size."""
+    def __init__(
+        self, reply: Reply, limit: int, asked: int, hang_up_chunks: int | None, choices: int = 1
+    ) -> None:
+        """`limit` is in tokens for each choice, and 0 for none. `asked` is the request's size."""
         super().__init__()
+        self._token_bytes = TOKEN_BYTES * choices
         self._allowed = LEAST_BYTES + ECHO_BYTES * asked
         self._reply, self._limit, self._hang_up_chunks = reply, limit, hang_up_chunks
         self._reader, self._started = ReplyReader(reply), monotonic()
@@ -71,6 +85,7 @@ class Generation(Response):
         self._hung_up = self._endless = False
 
     def on_body(self, data: bytes) -> None:
+        self.bodiless = 0
         if self.ended.done():
             return
         self._unread.append((monotonic(), data))
@@ -105,7 +120,7 @@ class Generation(Response):
     def _is_over(self) -> bool:
         reply, chunks = self._reply, len(self._reply.chunk_ms)
         tokens = (self._limit or UNCOUNTED_TOKENS // 4) + chunks
-        allowed = min(MAX_REPLY_BYTES, self._allowed + TOKEN_BYTES * tokens)
+        allowed = min(MAX_REPLY_BYTES, self._allowed + self._token_bytes * tokens)
         # Generous, since a chunk may hold less than a token.
         most_chunks = 8 * (self._limit + 32) + UNCOUNTED_TOKENS * reply.reasoned
         if self._size > allowed:
@@ -138,6 +153,8 @@ class Generation(Response):
         if self.status not in (200, None) and (self._refusal or not error):
             status, wait = self.status or 0, self.headers.get("retry-after")
             reply.error = error_message(self._refusal) or responses.get(status, "")
+            if status // 100 == 3 and (location := self.headers.get("location")):
+                reply.error = _redirection(location)
             reply.outcome = classify(status, reply.error, wait is not None)
             reply.retry_after = float(wait[:9]) if wait and wait.isdecimal() else None
         elif error and not reply.done_marker:
@@ -180,7 +197,7 @@ class Client:
         are cancelled, the reply keeps what it has."""
         limit = max(n if isinstance(n := body.get(key), int) else 0 for key in LENGTH_FIELDS)
         data, failure = msgspec.json.encode(body), None
-        response = Generation(reply, max(0, limit) * bounded, len(data), chunks)
+        response = Generation(reply, max(0, limit) * bounded, len(data), chunks, _choices(body))
         try:
             await self._origin.exchange(route, data, response)
         except OSError as error:

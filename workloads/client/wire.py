@@ -31,13 +31,14 @@ class Response(asyncio.Protocol):
         self._parser.set_dangerous_leniencies(
             lenient_headers=True, lenient_optional_cr_before_lf=True
         )
-        self._head_bytes = 0
+        self.bodiless = 0  # Bytes since the last of the body. `on_body` sets it back.
 
     def end(self, error: OSError | None = None) -> None:
         if not self.ended.done():
             self.ended.set_result(error)
 
     def data_received(self, data: bytes) -> None:
+        self.bodiless += len(data)
         try:
             self._parser.feed_data(data)
         except httptools.HttpParserCallbackError as error:
@@ -45,10 +46,8 @@ class Response(asyncio.Protocol):
                 self.ended.set_exception(error.__context__ or error)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
             self.end(OSError(f"the response is not HTTP ({error})"))
-        if self.status is None:
-            self._head_bytes += len(data)
-            if self._head_bytes > MAX_HEAD_BYTES:
-                self.end(OSError("the response's headers do not end"))
+        if self.bodiless > MAX_HEAD_BYTES:
+            self.end(OSError("the response's headers do not end"))
 
     def connection_lost(self, error: Exception | None) -> None:
         framed = "content-length" in self.headers or "transfer-encoding" in self.headers
@@ -79,6 +78,7 @@ class Page(Response):
         self.body, self._limit = bytearray(), limit
 
     def on_body(self, data: bytes) -> None:
+        self.bodiless = 0
         self.body += data
         if len(self.body) >= self._limit:
             self.end()
