@@ -75,6 +75,8 @@ def test_a_command_runs(tmp_path, command):
         shell(f"repro soak --launch {launch} --seed 0 --tokens 3k --out {run}", tmp_path)
     given, dashes, flags = re.sub(r"localhost:\d+", f"localhost:{port}", command).partition(" -- ")
     short = f"{given} {BUDGETS.get(name, '')}{dashes}{flags}"
+    if name == "explain" and "--defect" in command:  # Ten minutes in full; it can be broken off.
+        short = f"timeout --foreground --preserve-status 45 {short}"
     attached = "--url" in command and "--launch" not in command
     with started(*SERVER, port) if attached else started("true") as server:
         if attached:
