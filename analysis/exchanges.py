@@ -2,9 +2,9 @@
 
 import re
 from collections import OrderedDict
-from dataclasses import dataclass, field
 
 import msgspec
+from msgspec import Struct
 from msgspec.structs import replace
 from xxhash import xxh3_128_digest
 
@@ -20,9 +20,8 @@ STALL_ECHO = 5  # Seconds.
 _IMPATIENT = re.compile(r"timed? ?out|deadline|abort|cancel|connect|clos|slow|pipe|client", re.I)
 
 
-@dataclass(eq=False, slots=True)
-class Exchange:
-    """A whole request and its reply."""
+class Exchange(Struct, eq=False):
+    """A whole request and its reply. It never changes once it has ended."""
 
     id: int
     workload: str
@@ -45,8 +44,8 @@ class Exchange:
     # What it says is to be judged: it is a workload's, in full, and sure to be valid.
     is_subject: bool = False
     # For a canary: the metrics and the server's memory, read just before it and just after.
-    before: dict[str, float] = field(default_factory=dict)
-    after: dict[str, float] = field(default_factory=dict)
+    before: dict[str, float] = {}
+    after: dict[str, float] = {}
     _key: bytes = b""
 
     @property
@@ -144,7 +143,8 @@ class Exchanges:
     def _start(self, item: Started) -> None:
         parent, request = self._last.pop(item.conversation, None), item.request
         if parent is not None:
-            parent.parent = None  # Or a conversation would be kept once for each of its turns.
+            # Cut off from those before it, or a conversation would be kept once for each turn.
+            parent = replace(parent, parent=None, first=None)
             if item.kept or item.same_tools:
                 request = replace(
                     request,

@@ -1,6 +1,6 @@
 """Runs the checks over a record, live or read back."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 
 import msgspec
@@ -51,6 +51,7 @@ class Judge:
         self._exchanges = Exchanges(info.options.get("extra_body") or {})
         self._broken: dict[Check, str] = {}
         self._judging, self._moment = False, Moment()
+        self._holding, self._held = False, list[tuple[str, float, Item | Exchange]]()
         for check in self.checks:
             check.moment = self._moment
         self._subscribe()
@@ -80,7 +81,16 @@ class Judge:
             self._tell("on_start" if isinstance(item, Started) else "on_sample", item)
         return None
 
+    def feed_all(self, items: Iterable[Item]) -> list[Exchange | None]:
+        """As `feed` for each, and faster: the checks take turns at a whole stretch of lines."""
+        self._holding = True
+        ended = [self.feed(item) for item in items]
+        self._holding = False
+        self._release()
+        return ended
+
     def _feed_event(self, event: Event) -> None:
+        self._release()  # It may change what the checks know.
         self._judging = event.kind == "ready" or (self._judging and event.kind != "stopping")
         if not self._judging and event.kind != "monitor":
             return
@@ -101,13 +111,30 @@ class Judge:
             self._each(lambda check: check.docket.answer(exchange))
 
     def _tell(self, method: str, subject: Item | Exchange) -> None:
-        for check, listener in self._listeners[method]:
+        if self._holding:
+            self._held.append((method, self._moment.t, subject))
+            return
+        for check, listener in self._listeners[method].items():
             try:
                 listener(subject)
             except Exception as error:
                 self._give_up(check, error)
 
+    def _release(self) -> None:
+        held, self._held, moment, now = self._held, [], self._moment, self._moment.t
+        for check in self._sound if held else ():
+            own = {method: each[check] for method, each in self._listeners.items() if check in each}
+            try:
+                for method, t, subject in held:
+                    if method in own:
+                        moment.t = t
+                        own[method](subject)
+            except Exception as error:
+                self._give_up(check, error)
+        moment.t = now
+
     def _each(self, act: Callable[[Check], None]) -> None:
+        self._release()
         for check in self._sound:
             try:
                 act(check)
@@ -123,11 +150,11 @@ class Judge:
         """Most checks ignore most lines, and calling them all would double a report's time."""
         self._sound = [check for check in self.checks if check not in self._broken]
         self._listeners = {
-            method: [
-                (check, getattr(check, method))
+            method: {
+                check: getattr(check, method)
                 for check in self._sound
                 if getattr(type(check), method) is not getattr(Check, method)
-            ]
+            }
             for method in ("on_event", "on_sample", "on_start", "review")
         }
 

@@ -3,6 +3,7 @@
 import contextlib
 import gc
 from collections.abc import Callable, Iterator
+from itertools import islice
 
 from msgspec import Struct
 
@@ -26,6 +27,7 @@ from monitors.types import Event
 
 MIN_REQUESTS, MIN_TOKENS = 10, 500
 ROUTINE = ("phase", "profile", "settings")  # Events that are many, and no evidence.
+STRETCH = 256  # Lines. The interpreter is a third faster when one reader at a time takes many.
 CORRELATED = 3  # Faults; each takes another reading of the record.
 
 
@@ -99,19 +101,21 @@ def summarise(record: Record, also: Callable[[Item], None] = lambda _: None) -> 
     """`also` is shown each line, which spares a long record a second reading."""
     info, judge, tally = record.info, Judge(record.info), Tally()
     meter = Meter(info)
-    events: list[Event] = []
+    items, events = record.items(), list[Event]()
     judged: list[Event] = []  # While a server was ready and we had not begun to stop it.
     running = False
     with _collecting_rarely():
-        for item in record.items():
-            meter.feed(item, judge.feed(item))
-            tally.feed(item)
-            also(item)
-            if isinstance(item, Event) and item.kind not in ROUTINE:
-                events.append(item)
-                running = item.kind == "ready" or (running and item.kind != "stopping")
-                if running:
-                    judged.append(item)
+        while stretch := list(islice(items, STRETCH)):
+            for item, exchange in zip(stretch, judge.feed_all(stretch), strict=True):
+                meter.feed(item, exchange)
+            for read in (tally.feed, also):
+                for item in stretch:
+                    read(item)
+            events += [e for e in stretch if isinstance(e, Event) and e.kind not in ROUTINE]
+    for event in events:
+        running = event.kind == "ready" or (running and event.kind != "stopping")
+        if running:
+            judged.append(event)
     checks, first = judge.results(), {event.kind: event for event in reversed(events)}
     faults, ignored, spare = list_faults(judge.findings, evidence.with_twins_owned(judged), record)
     spare += _unjudged_notes(events, judged)

@@ -236,7 +236,8 @@ def test_a_known_fault_hides_no_other_and_repeats_are_counted(judged, options, f
     assert summary.verdict == ("fault" if faults else "clean")
 
 
-def test_a_check_that_throws_is_unknown_and_the_others_go_on():
+@pytest.mark.parametrize("feed", [lambda judge, items: [*map(judge.feed, items)], Judge.feed_all])
+def test_a_check_that_throws_is_unknown_and_the_others_go_on(feed):
     class Broken(Check):
         name = "broken"
 
@@ -247,8 +248,7 @@ def test_a_check_that_throws_is_unknown_and_the_others_go_on():
             raise AssertionError
 
     judge = Judge(info(), (Broken, *CHECKS))
-    for item in (event(0, "ready"), event(1, "exit")):
-        judge.feed(item)
+    feed(judge, (event(0, "ready"), event(1, "exit")))
     assert [result.verdict for result in judge.results()[:2]] == ["unknown", "fail"]
 
 

@@ -1,5 +1,8 @@
 """Each check finds its fault in a simulated server, and leaves that fault's harmless twin alone."""
 
+from collections import defaultdict
+from itertools import pairwise
+
 import pytest
 
 from analysis.faults.incidents import group
@@ -16,10 +19,13 @@ from tests.harness.simulation import Server, Simulation
 
 
 @pytest.mark.parametrize("name", FAULTS)
-def test_a_fault_is_found_and_named(name):
+def test_a_fault_is_found_and_named_and_is_the_same_when_read_back(name):
     signature, overrides = FAULTS[name]
-    findings = Simulation(server(**overrides)).run().judge.findings
+    live = Simulation(server(**overrides)).run()
+    findings, again = live.judge.findings, Judge(live.info)
     assert findings and group(findings, [])[0].signature == signature
+    again.feed_all(live.items)
+    assert again.findings == findings and len(again.cases) == len(live.judge.cases)
 
 
 @pytest.mark.parametrize("name", HABITS)
@@ -88,9 +94,16 @@ def test_the_aftermath_says_whom_a_fault_harms_and_whether_it_repeats(when, scop
     assert ("intermittent" in aftermath.words) == (0 < repeats < 3)
 
 
-def test_a_record_read_back_finds_its_controls_and_the_same_fault():
-    live = Simulation(server(**FAULTS["hit on a reply"][1])).run()
-    again = Judge(live.info)
-    for item in live.items:
-        again.feed(item)
-    assert again.findings == live.judge.findings != [] and not again.cases
+def test_a_turn_keeps_its_parent_when_the_next_begins_but_not_the_whole_conversation():
+    live = Simulation(Server()).run("revisit")
+    turns = defaultdict(list)
+    for exchange in filter(None, Judge(live.info).feed_all(live.items)):
+        turns[exchange.conversation].append(exchange)
+    longest = max(turns.values(), key=len)
+    assert len(longest) > 2
+    for earlier, later in pairwise(longest):
+        assert (later.parent.id, later.parent.parent, later.parent.first) == (
+            earlier.id,
+            None,
+            None,
+        )
