@@ -17,6 +17,7 @@ TEMPLATE_TOKENS = 31
 GIVEN_UP = ("abort", "error", "content_filter")
 STRAY_TOKENS = 48  # What a server may count beyond our tokens, as of steps that it ran ahead.
 STALL_ECHO = 5  # Seconds.
+_NO_REPLY = Reply(outcome=Outcome.CANCELLED)
 _IMPATIENT = re.compile(r"timed? ?out|deadline|abort|cancel|connect|clos|slow|pipe|client", re.I)
 
 
@@ -72,7 +73,7 @@ class Exchange(Struct, eq=False):
     @property
     def lost_to_a_stall(self) -> bool:
         """A server may rightly give up on a client that has stopped reading."""
-        if not self.stalled or self.finished or self.ended > self.stall_tells_until:
+        if self.ended > self.stall_tells_until or not self.stalled or self.finished:
             return False
         reply = self.reply
         by_gateway = reply.status in (502, 503, 504)
@@ -158,7 +159,7 @@ class Exchanges:
             item.id,
             item.workload,
             request,
-            Reply(outcome=Outcome.CANCELLED),
+            _NO_REPLY,
             item.t,
             conversation=item.conversation,
             idle_before=request.wait,

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
+from functools import cache
 
 import msgspec
 
@@ -122,13 +123,13 @@ class Judge:
 
     def _release(self) -> None:
         held, self._held, moment, now = self._held, [], self._moment, self._moment.t
+        heard = cache(lambda *methods: [line for line in held if line[0] in methods])
         for check in self._sound if held else ():
             own = {method: each[check] for method, each in self._listeners.items() if check in each}
             try:
-                for method, t, subject in held:
-                    if method in own:
-                        moment.t = t
-                        own[method](subject)
+                for method, t, subject in heard(*own):
+                    moment.t = t
+                    own[method](subject)
             except Exception as error:
                 self._give_up(check, error)
         moment.t = now

@@ -120,7 +120,7 @@ class Record:
         decode = msgspec.json.Decoder(kind).decode
         if not (self.folder / name).is_file():
             return
-        with (self.folder / name).open("rb", buffering=1 << 20) as file:
+        with (self.folder / name).open("rb", buffering=1 << 18) as file:
             for number, line in enumerate(file, 1):
                 try:
                     yield decode(line)

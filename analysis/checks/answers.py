@@ -100,7 +100,8 @@ class WrongAnswer(BadReply):
 
 def _recalls(exchange: Exchange) -> bool:
     """Whatever the model does to its case and its hyphens."""
-    return _bare(exchange.request.expect) in _bare(probes.answer_of(exchange.reply))
+    word, answer = exchange.request.expect, probes.answer_of(exchange.reply)
+    return word in answer or _bare(word) in _bare(answer)
 
 
 def _bare(text: str) -> bytes:
