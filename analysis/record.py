@@ -112,6 +112,12 @@ class Record:
     def samples(self) -> Iterator[Sample]:
         return self._read(SAMPLES, Sample)
 
+    @property
+    def size(self) -> int:
+        """The bytes of its requests."""
+        path = self.folder / REQUESTS
+        return path.stat().st_size if path.is_file() else 0
+
     def items(self) -> Iterator[Item]:
         """Everything, in the order in which the live checks saw it."""
         return heapq.merge(self.requests(), self.events(), self.samples(), key=attrgetter("t"))

@@ -1,9 +1,6 @@
 """From a record to its verdict: the contents of `summary.json`."""
 
-import contextlib
-import gc
-from collections.abc import Callable, Iterator
-from itertools import islice
+from collections.abc import Callable
 
 from msgspec import Struct
 
@@ -19,15 +16,13 @@ from analysis.faults import evidence
 from analysis.faults.evidence import Entry
 from analysis.faults.incidents import may_be_one, severity
 from analysis.faults.listing import Fault, list_faults
-from analysis.figures import Figure, Meter
-from analysis.judge import Judge
+from analysis.figures import Figure
+from analysis.reading import read
 from analysis.record import FORMAT, Item, Record
 from analysis.wording import counted, fault_name, happened
 from monitors.types import Event
 
 MIN_REQUESTS, MIN_TOKENS = 10, 500
-ROUTINE = ("phase", "profile", "settings")  # Events that are many, and no evidence.
-STRETCH = 256  # Lines. The interpreter is a third faster when one reader at a time takes many.
 CORRELATED = 3  # Faults; each takes another reading of the record.
 
 
@@ -99,25 +94,15 @@ class Summary(Struct, kw_only=True):
 
 def summarise(record: Record, also: Callable[[Item], None] = lambda _: None) -> Summary:
     """`also` is shown each line, which spares a long record a second reading."""
-    info, judge, tally = record.info, Judge(record.info), Tally()
-    meter = Meter(info)
-    items, events = record.items(), list[Event]()
+    info, (findings, checks, tally, meter, events) = record.info, read(record, also)
     judged: list[Event] = []  # While a server was ready and we had not begun to stop it.
     running = False
-    with _collecting_rarely():
-        while stretch := list(islice(items, STRETCH)):
-            for item, exchange in zip(stretch, judge.feed_all(stretch), strict=True):
-                meter.feed(item, exchange)
-            for read in (tally.feed, also):
-                for item in stretch:
-                    read(item)
-            events += [e for e in stretch if isinstance(e, Event) and e.kind not in ROUTINE]
     for event in events:
         running = event.kind == "ready" or (running and event.kind != "stopping")
         if running:
             judged.append(event)
-    checks, first = judge.results(), {event.kind: event for event in reversed(events)}
-    faults, ignored, spare = list_faults(judge.findings, evidence.with_twins_owned(judged), record)
+    first = {event.kind: event for event in reversed(events)}
+    faults, ignored, spare = list_faults(findings, evidence.with_twins_owned(judged), record)
     spare += _unjudged_notes(events, judged)
     notes = evidence.notes(sorted(spare, key=lambda event: event.t), info.origin)
     cut_off = running or "stopping" not in first
@@ -163,17 +148,6 @@ def summarise(record: Record, also: Callable[[Item], None] = lambda _: None) -> 
         ready="ready" in first and "unusable" not in first,
         cut_off=cut_off,
     )
-
-
-@contextlib.contextmanager
-def _collecting_rarely() -> Iterator[None]:
-    """Lines come and go by the million, and looking for cycles would take a fifth of the time."""
-    usual = gc.get_threshold()
-    gc.set_threshold(100_000)
-    try:
-        yield
-    finally:
-        gc.set_threshold(*usual)
 
 
 def _unjudged_notes(events: list[Event], judged: list[Event]) -> list[Event]:

@@ -1,9 +1,10 @@
 """The harness at scale: many streams, a million requests, and a log of a gigabyte.
 
 `python -m benchmarks.endurance [streams] [million] [scan]`; about 25 minutes on two cores, with
-6 GB in the temporary folder.
+5 GB in the temporary folder.
 """
 
+import contextlib
 import json
 import os
 import re
@@ -18,6 +19,8 @@ from dataclasses import dataclass
 from itertools import takewhile
 from pathlib import Path
 from random import Random
+
+import psutil
 
 from analysis import record
 from benchmarks.fast_server import running, served
@@ -54,7 +57,7 @@ def spend(*arguments: object, output: Path, look: Callable[[int], None] = lambda
     with output.open("wb") as file, subprocess.Popen(command, stdout=file, stderr=file) as process:
         try:
             while process.poll() is None:
-                peak = max(peak, _memory_mb(process.pid, "VmHWM"))
+                peak = max(peak, _memory_mb(process.pid, "VmHWM"), _shared_mb(process.pid))
                 look(process.pid)
                 time.sleep(0.1)
         finally:
@@ -65,6 +68,14 @@ def spend(*arguments: object, output: Path, look: Callable[[int], None] = lambda
 def _memory_mb(pid: int, field: str) -> float:
     match = re.search(rf"{field}:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())
     return int(match[1]) * 1024 / 1e6 if match else 0
+
+
+def _shared_mb(pid: int) -> float:
+    """Of a process with its children, if it has any. A page that they share counts once."""
+    with contextlib.suppress(psutil.Error):
+        if children := (parent := psutil.Process(pid)).children():
+            return sum(each.memory_full_info().pss for each in (parent, *children)) / 1e6
+    return 0
 
 
 def streams(folder: Path, targets: Targets) -> None:
