@@ -50,7 +50,7 @@ class Mock:
         if self.mode == "loading" and self.requests < 3:
             return 503, "Model is loading \ud83d"
         if self.mode == "500" and self.requests == AFTER:
-            return 500, "<script>alert(1)</script> \x1b[31mfailed at 0x7f3a\x07 in /home/ada/srv"
+            return 500, "<script>alert(1)</script> \x1b[31mfailed at 0x7f3a\x07 in /home/login/srv"
         return None
 
     async def chat(self, request):

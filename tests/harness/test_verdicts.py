@@ -36,7 +36,7 @@ def test_an_error_is_reported_and_its_text_stays_text(tmp_path):
     assert "0x7f3a" not in summary["faults"][0]["signature"]
     page = (tmp_path / "report.html").read_text()
     assert "&lt;script&gt;alert(1)" in page and "<script" not in page
-    assert "/home/ada" not in page and "~/srv" in page
+    assert "/home/login" not in page and "~/srv" in page
     assert not {"\x1b", "\x07"} & set(page + output)
 
 

@@ -13,7 +13,7 @@ import sys
 from pathlib import Path
 
 SERVER = [sys.executable, str(Path(__file__).parents[2] / "benchmarks/simulated/server.py")]
-NAMES = ("vllm", "sglang", "llama-server", "ollama", "docker")
+NAMES = ("vllm", "sglang", "llama-server", "ollama", "docker", "CMD")
 
 
 def environment(folder):
@@ -48,4 +48,4 @@ if __name__ == "__main__":
         docker(words)
     else:
         address = os.environ["OLLAMA_HOST"] if name == "ollama" else words
-        os.execv(SERVER[0], [*SERVER, re.search(r"(?:--port |:)(\d+)", address)[1]])
+        os.execv(SERVER[0], [*SERVER, re.search(r"(?:--port |:|^)(\d+)", address)[1]])

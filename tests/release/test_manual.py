@@ -74,6 +74,7 @@ def test_a_command_runs(tmp_path, command):
         launch = shlex.quote(f"{shlex.join(SERVER)} {{port}} {fails}")
         shell(f"repro soak --launch {launch} --seed 0 --tokens 3k --out {run}", tmp_path)
     given, dashes, flags = re.sub(r"localhost:\d+", f"localhost:{port}", command).partition(" -- ")
+    given = re.sub(r"--gpus [\d,]+", "--gpus 0000:3b:00", given)  # An index needs a real GPU.
     short = f"{given} {BUDGETS.get(name, '')}{dashes}{flags}"
     if name == "explain" and "--defect" in command:  # Ten minutes in full; it can be broken off.
         short = f"timeout --foreground --preserve-status 45 {short}"

@@ -80,7 +80,8 @@ def test_the_harness_alone_does_all_but_start_the_engine(source, tmp_path):
     run, out = install(source, tmp_path / "env", engine), tmp_path / "explained"
     assert "No module named 'torch'" in run("-c", "import torch", program="python").stderr
     assert explains(run, out)
-    assert [run("report", out).returncode, run("scan", out / "server.log").returncode] == [1, 1]
+    (log := tmp_path / "kern.log").write_text("NVRM: Xid (PCI:0000:3b:00): 79, pid=1\n")
+    assert [run("report", out).returncode, run("scan", log).returncode] == [1, 1]
     assert run("doctor").returncode == run("serve", "--list-defects").returncode == 0
     code = f"import repro.api as api; print(len(api.load({str(out)!r}).requests()))"
     assert int(run("-c", code, program="python").stdout) > 1

@@ -35,7 +35,7 @@ def test_a_hostile_error_and_log_stay_text_everywhere(tmp_path, opened):
     for text in (soaked, shrunk, printed, issue, opened(run).inner_text("body")):
         assert seen in text and not CONTROLS.search(text)
     page = MARKDOWN.render(issue)
-    assert not re.search("<(script|img|a )", page) and "/home/ada" not in page
+    assert not re.search("<(script|img|a )", page) and "/home/login" not in page
     assert page.count("<h1>") == 1 and "<h2>Environment</h2>" in page
     suite = ElementTree.parse(junit).find("testsuite")
     assert (suite.get("failures"), suite.get("errors")) == ("2", "0")

@@ -38,7 +38,7 @@ def test_a_shrink_keeps_its_own_crash_and_does_not_slide_to_another(tmp_path):
     assert summary["shrink"]["lines"] == len((tmp_path / "reproducer.py").read_text().splitlines())
     issue = (tmp_path / "issue.md").read_text()
     assert "AssertionError: the prompt is too long" in issue and "2 of 2 fresh boots" in issue
-    assert "/home/ada" not in issue and "trigger_server.py 8000 'two bugs'" in issue
+    assert "/home/login" not in issue and "trigger_server.py 8000 'two bugs'" in issue
     assert status_on(tmp_path, "two bugs", "--small") == 2
 
 

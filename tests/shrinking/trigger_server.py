@@ -13,7 +13,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 HOSTILE = (
     "<script>alert(1)</script><img src=//example.invalid/x> ```\n# Heading ```` '''\"\"\" \\ "
-    "\x1b[31m\x1b]0;title\x07 \u202e{{ 7*7 }} [a](http://example.invalid) @someone | /home/ada/x"
+    "\x1b[31m\x1b]0;title\x07 \u202e{{ 7*7 }} [a](http://example.invalid) @someone | /home/login/x"
 )
 KEY = "s3cret-key-of-the-test"
 port, mode, *flags = sys.argv[1:] if __name__ == "__main__" else (0, "")
@@ -21,7 +21,7 @@ seen, lock = {"tokens": 0, "open": 0, "prompts": []}, threading.Lock()
 
 
 def die(words):
-    print(f"Traceback (most recent call last):\n  File \"/home/ada/srv.py\", line 7, in step\nAssertionError: {words}", flush=True)  # fmt: skip
+    print(f"Traceback (most recent call last):\n  File \"/home/login/srv.py\", line 7, in step\nAssertionError: {words}", flush=True)  # fmt: skip
     os._exit(1)
 
 
