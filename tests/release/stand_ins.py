@@ -33,6 +33,7 @@ def docker(words):
         published = re.search(r"-p 127\.0\.0\.1:(\d+):", words)
         port = published[1] if published else os.environ["COMPOSE_PORT"]
         start = f"setsid {shlex.join(SERVER)} {port} >{log} 2>&1 & echo $! >{pid}"
+        log.touch()
         subprocess.run(start, shell=True, env={"PATH": os.defpath}, check=True)
     if words.startswith(("rm -f", "compose down")):
         with contextlib.suppress(ProcessLookupError):
