@@ -101,7 +101,8 @@ class Record:
             if (folder / JOURNAL).exists():
                 words = f"{folder} is an experiment. Give one of the runs in {folder / BOOTS}."
                 raise RecordError(words) from error
-            raise RecordError(f"{folder} is not a run folder: {RUN}: {error.strerror}.") from error
+            words = f"{folder} is not a run folder: {RUN}: {error.strerror}."
+            raise RecordError(f"{words} Give the folder that a run recorded to.") from error
 
     def requests(self) -> Iterator[Started | Ended]:
         return self._read(REQUESTS, Started | Ended)
