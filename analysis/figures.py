@@ -60,8 +60,8 @@ class _Scope:
         return len(self.readings[metric]) >= KEPT
 
     def add(self, metric: str, *values: float) -> None:
-        if len(readings := self.readings[metric]) < KEPT:
-            readings.extend(values)
+        if not self.is_full(metric):
+            self.readings[metric].extend(values)
 
     def occupy(self, began: float, ended: float) -> None:
         """Requests come in the order of their ends."""

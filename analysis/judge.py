@@ -122,9 +122,11 @@ class Judge:
                 self._give_up(check, error)
 
     def _release(self) -> None:
+        if not self._held:
+            return
         held, self._held, moment, now = self._held, [], self._moment, self._moment.t
         heard = cache(lambda *methods: [line for line in held if line[0] in methods])
-        for check in self._sound if held else ():
+        for check in self._sound:
             own = {method: each[check] for method, each in self._listeners.items() if check in each}
             try:
                 for method, t, subject in heard(*own):

@@ -94,6 +94,14 @@ def test_the_aftermath_says_whom_a_fault_harms_and_whether_it_repeats(when, scop
     assert ("intermittent" in aftermath.words) == (0 < repeats < 3)
 
 
+def test_a_record_read_back_finds_its_controls_and_the_same_fault():
+    live = Simulation(server(**FAULTS["hit on a reply"][1])).run()
+    again = Judge(live.info)
+    for item in live.items:
+        again.feed(item)
+    assert again.findings == live.judge.findings != [] and not again.cases
+
+
 def test_a_turn_keeps_its_parent_when_the_next_begins_but_not_the_whole_conversation():
     live = Simulation(Server()).run("revisit")
     turns = defaultdict(list)
