@@ -43,10 +43,15 @@ def docker(words):
         os.execvp("tail", ["tail", "-f", f"--pid={pid.read_text().strip()}", str(log)])
 
 
+def port_given(name, words):
+    if name == "ollama":
+        return os.environ["OLLAMA_HOST"].rpartition(":")[2]
+    return words.split()[0] if name == "CMD" else re.search(r"--port (\d+)", words)[1]
+
+
 if __name__ == "__main__":
     name, words = sys.argv[1], " ".join(sys.argv[2:])
     if name == "docker":
         docker(words)
     else:
-        address = os.environ["OLLAMA_HOST"] if name == "ollama" else words
-        os.execv(SERVER[0], [*SERVER, re.search(r"(?:--port |:|^)(\d+)", address)[1]])
+        os.execv(SERVER[0], [*SERVER, port_given(name, words)])
