@@ -72,6 +72,15 @@ class ProcessTree:
                         self.ids.add(int(thread.name))
                         self.names.add((thread / "comm").read_text(errors="replace").strip())
 
+    def ports(self) -> list[int]:
+        """Those on which a member listens."""
+        found = set()
+        for process in self.members:
+            with contextlib.suppress(psutil.Error):
+                sockets = process.net_connections("tcp")
+                found |= {s.laddr[1] for s in sockets if s.status == psutil.CONN_LISTEN and s.laddr}
+        return sorted(found)
+
     def note_listener(self, port: int) -> psutil.Process | None:
         """Learn whether the process behind a local port is the server itself."""
         process = listener(port)

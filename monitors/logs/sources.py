@@ -20,6 +20,14 @@ OnLines = Callable[[list[str]], None]
 READ_BYTES, FILE_BYTES = 1 << 16, 1 << 19
 HISTORY_BYTES = 8 << 20
 HISTORY_LINES = 50_000
+# Runs "$1" until it ends or our end of its input closes, which a SIGKILL of ours does too. A quiet
+# `journalctl -f` would otherwise stay for good. The shell's own "Killed" is kept out of the output.
+TETHERED = """
+exec 3<&0 </dev/null 2>/dev/null
+(read -r _ <&3; kill -KILL 0) >/dev/null &
+(exec /bin/sh -c "$1" 2>&1 3<&-); status=$?
+kill -KILL $!; wait $!; exit $status
+"""
 
 
 class Source(Protocol):
@@ -195,6 +203,8 @@ class CommandSource:
                     os.killpg(self._process.pid, signal.SIGKILL)
                 with contextlib.suppress(subprocess.TimeoutExpired):
                     self._process.wait(2)
+            assert self._process.stdin
+            self._process.stdin.close()
             self._reader.close()
 
     @property
@@ -226,7 +236,8 @@ class CommandSource:
             quiet_at = min(time.monotonic() + self.QUIET, started + self.LONGEST_BURST)
             self._lines.extend(lines)
 
-        process = self._process = spawn(self._command)
+        tethered = ["/bin/sh", "-c", TETHERED, "sh", self._command]
+        process = self._process = spawn(tethered, stdin=subprocess.PIPE)
         assert process.stdout
         self._reader = PipeReader(process.stdout, hold)
         while process.poll() is None and time.monotonic() < quiet_at:
@@ -254,13 +265,15 @@ def known_lines(seen: Sequence[object], lines: Sequence[object]) -> int:
     return end
 
 
-def spawn(command: str | list[str], env: dict[str, str] | None = None) -> subprocess.Popen[bytes]:
+def spawn(
+    command: str | list[str], env: dict[str, str] | None = None, stdin: int = subprocess.DEVNULL
+) -> subprocess.Popen[bytes]:
     """In a session of its own, so that the terminal's Ctrl-C reaches only us."""
     return subprocess.Popen(
         command,
         shell=isinstance(command, str),
         env=env,
-        stdin=subprocess.DEVNULL,
+        stdin=stdin,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         start_new_session=True,

@@ -72,7 +72,7 @@ class View:
             self._print(f"No {event.data['name']} monitor: {event.text}")
         elif event.kind == "profile" and event.data["settled"] and event.data["prefill_rate"]:
             self._print(_describe(event))
-        elif event.kind in ("launch", "ready", "resumed"):
+        elif event.kind in ("launch", "waiting", "ready", "resumed"):
             self._print(event.text)
         elif event.kind == "phase" and event.data.get("workload") not in self._introduced:
             self._introduced.add(event.data.get("workload"))

@@ -15,9 +15,10 @@ from workloads.client.http import DEAD, Client
 
 LOADING_SECONDS = 1800.0
 ABSENT_SECONDS = 10.0  # For a server that someone else starts, and that has not answered once.
+REMIND_SECONDS = 30.0  # Into the wait for readiness, and again whenever the wait has doubled.
 RELEASE_SECONDS = 30.0
 MEMORY_SLACK_MIB = 512
-LAST_WORDS = 12
+LAST_WORDS, PORTS_NAMED = 12, 5
 NOT_IMPLEMENTED = 501
 
 
@@ -53,23 +54,29 @@ class Boot:
     async def wait_until_ready(self, too_late: Callable[[], bool]) -> bool:
         """False if interrupted, or once it is `too_late`."""
         run, started, answered = self._run, time.monotonic(), False
+        remind_at = REMIND_SECONDS
         while not (run.must_end or too_late()):
             status, said = await self._client.get("/v1/models")
             answered |= status > 0
+            last = f"HTTP {status}" if status > 0 else said
             if 0 < status < 500 or status == NOT_IMPLEMENTED:
                 health, _ = await self._client.get("/health", 25)
                 if health not in (DEAD, 502, 503):
                     return True
+                last = "/health does not answer" if health == DEAD else f"/health says {health}"
             self._raise_if_dead()
             absent = run.options.attached and not answered and run.ready_at > started
             patience = run.options.ready_timeout or (ABSENT_SECONDS if absent else LOADING_SECONDS)
             if time.monotonic() - max(started, run.pulse.resumed) > patience:
-                last = f"HTTP {status}" if status > 0 else said
                 raise SetupError(
-                    f"{self._client.url} was not ready after {patience:g} s ({last}). "
-                    f"Check the address, or raise --ready-timeout.{self._last_words()}"
+                    f"{self._client.url} was not ready after {patience:g} s ({last})."
+                    f"{self._other_ports()} Check the address, or raise --ready-timeout."
+                    f"{self._last_words()}"
                 )
-            await run.wait(min(1, 0.05 + (time.monotonic() - started) / 30), self._died)
+            if (waited := time.monotonic() - started) > remind_at:
+                remind_at = 2 * waited
+                self._remind(last)
+            await run.wait(min(1, 0.05 + waited / 30), self._died)
         return False
 
     async def report_exit(self) -> None:
@@ -117,6 +124,22 @@ class Boot:
             gone = not self._run.options.stop and not self._server.gather()
             if gone or any(log.saw_death for log in self._observers.logs):
                 raise SetupError(f"The server died before it was ready.{self._last_words()}")
+
+    def _remind(self, last: str) -> None:
+        """A load that takes minutes, and a server on the wrong port, are both silent."""
+        line = self._last_words().rpartition("\n")[2]
+        words = f"{self._client.url} is not ready yet ({last}).{self._other_ports()}"
+        self._run.say("waiting", words + (line and f" Its last line: {line}"))
+
+    def _other_ports(self) -> str:
+        if self._server is None:
+            return ""
+        self._server.gather()
+        ports, own = self._observers.tree.ports(), port_of(self._client.url)
+        if not ports or own in ports:
+            return ""
+        named = ", ".join(map(str, ports[:PORTS_NAMED]))
+        return f" The server listens on port{'s' * (len(ports) > 1)} {named}, not on {own}."
 
     def _last_words(self) -> str:
         lines: list[str] = []

@@ -5,6 +5,7 @@ import json
 import re
 import shlex
 import signal
+import sys
 import time
 
 import psutil
@@ -38,15 +39,19 @@ def test_a_signal_ends_the_whole_tree_and_still_writes_the_report(tmp_path, numb
     assert len(servers) == 1 + (mode == "unruly") and all_gone(servers)
 
 
-def test_a_harness_that_is_killed_leaves_no_server(tmp_path):
+def test_a_harness_that_is_killed_leaves_no_server_and_no_log_command(tmp_path):
     out, stop = tmp_path / "run", ("--stop", f"touch {tmp_path / 'stopped'}")
-    with repro("soak", *launch("healthy"), *stop, "--duration", "2m", "--out", out) as process:
-        until(lambda: recorded(out, "server.log", "pid"), process)
+    logs = ("--log-cmd", "echo; sleep 300 | cat", "--kernel-log-cmd", "echo; sleep 300")
+    with repro(
+        "soak", *launch("healthy"), *stop, *logs, "--duration", "2m", "--out", out
+    ) as process:
+        until(lambda: recorded(out, "events.jsonl", '"ready"'), process)
         tree = psutil.Process(process.pid).children(recursive=True)
+        assert [child.name() for child in tree].count("sleep") == 2
         process.kill()
     deadline = time.monotonic() + 60
     while not all_gone(tree):
-        assert time.monotonic() < deadline, "the server outlived its harness"
+        assert time.monotonic() < deadline, "a process outlived the harness"
         time.sleep(0.05)
     assert (tmp_path / "stopped").exists()
 
@@ -61,6 +66,18 @@ def test_a_child_that_dies_while_loading_is_noticed_with_its_last_words(tmp_path
     status, summary, output = soak(tmp_path, "--launch", "echo no weights for {port}; exit 7")
     assert (status, summary["verdict"]) == (2, "inconclusive")
     assert "exited with status 7 before it was ready" in output and "no weights for" in output
+
+
+def test_a_server_on_another_port_is_said_to_be_there(tmp_path):
+    impatient = "from repro.harness import boot; boot.REMIND_SECONDS = 0.2; import repro.__main__"
+    command = f"echo loaded for {{port}}; {shlex.join(MOCK)} {(port := free_port())}"
+    arguments = ("soak", "--launch", command, "--out", tmp_path)
+    with started(sys.executable, "-c", impatient, *arguments) as process:
+        until(lambda: recorded(tmp_path, "events.jsonl", f"listens on port {port}, not"), process)
+        process.terminate()
+        _, summary, output = finish(process, tmp_path)
+    assert re.search(rf"not ready yet .* port {port}, not on \d+\. Its last line: pid", output)
+    assert not summary["ready"]
 
 
 def test_a_detached_server_is_stopped_by_its_command(tmp_path):

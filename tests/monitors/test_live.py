@@ -1,6 +1,7 @@
 """The monitors against files, commands and a stand-in for NVML."""
 
 import asyncio
+import contextlib
 import threading
 from types import SimpleNamespace
 
@@ -16,7 +17,7 @@ from monitors.logs.sources import CommandSource, FileSource, known_lines
 from monitors.metrics import Metrics
 from monitors.ownership import Ownership
 from monitors.processes import ProcessTree
-from monitors.types import Event
+from monitors.types import Event, UnavailableError
 
 A, B = "0000:3b:00", "0000:5e:00"
 
@@ -109,6 +110,21 @@ def test_a_command_gives_only_new_lines_whether_it_ends_or_not(tmp_path, command
         return history, lines
 
     assert asyncio.run(scenario()) == (["same"], ["new", "same"])
+
+
+@pytest.mark.parametrize(
+    ("command", "words"),
+    [("echo no right >&2; exit 3", "status 3: no right$"), ("kill -KILL $$", "status 137$")],
+)
+def test_a_command_that_fails_is_quoted_with_its_own_words_alone(command, words):
+    source = CommandSource(command)
+    source.FIRST_OUTPUT = source.QUIET = 30
+
+    async def scenario():
+        with contextlib.closing(source), pytest.raises(UnavailableError, match=words):
+            await source.open(print)
+
+    asyncio.run(scenario())
 
 
 def test_a_ring_buffer_that_has_dropped_its_oldest_lines():
