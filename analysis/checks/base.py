@@ -1,8 +1,8 @@
 """What a check is given and what it returns."""
 
 import re
-from collections import defaultdict
-from dataclasses import dataclass, field
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 
 from msgspec import Struct
@@ -16,9 +16,19 @@ from monitors.logs.lines import ESCAPES
 from monitors.types import Event, Sample
 from workloads.types import Profile
 
-_VARYING = re.compile(r"0x[0-9a-fA-F_]+|\b(?=[a-f-]*\d)[0-9a-f-]{8,}\b|\d+(?:\.\d+)?")
+_VARYING = re.compile(
+    r"""0x[0-9a-fA-F_]+
+    | (?<=cmpl-)[A-Za-z0-9]{8,}
+    | (?:(?<=\bcall_)|(?<=\breq[_-])|(?<=\bresp_))(?=[A-Za-z]*\d)[A-Za-z0-9]{8,}
+    | (?:\b|(?<=_))(?=[a-f-]*\d)[0-9a-f-]{8,}(?![A-Za-z0-9])
+    | (?<![A-Za-z0-9])(?=[A-Za-z]*\d+[A-Za-z]+\d)[A-Za-z0-9]{12,}  # A name has one number at most.
+    | \d+(?:\.\d+)?""",
+    re.VERBOSE,
+)
 CROWDED = "other people's traffic was on the server"
 EXCERPT = 160
+# Past so many findings of a signature, one is held for each such stretch, and counts the others.
+MOST_APART, FOLD_SECONDS = 1000, 10
 
 
 class Verdict(StrEnum):
@@ -52,6 +62,7 @@ class Finding:
     # When each request ended that showed the same and was not cleared. Most never get a control.
     alike: dict[int, float] = field(default_factory=dict)
     sides: Sides | None = None
+    count: int = 1
 
     @property
     def onset(self) -> float:
@@ -60,7 +71,7 @@ class Finding:
 
 def generalise(text: str) -> str:
     """Without the addresses, ids, ranks and sizes that differ between two cases of one fault."""
-    return " ".join(_VARYING.sub("N", ESCAPES.sub("", text)).split())[:160]
+    return " ".join(_VARYING.sub("N", ESCAPES.sub("", text)[:4000]).split())[:160]
 
 
 def quoted(text: str, start: int = 0) -> str:
@@ -86,6 +97,8 @@ class Check:
         self.findings: list[Finding] = []
         self.docket = Docket()
         self._followed: set[str] = set()
+        self._findings_held = Counter[str]()  # Findings, by signature.
+        self._last_held_at: dict[str, int] = {}  # Where the last of them is, in this boot.
         self._suspects: defaultdict[str, dict[int, float]] = defaultdict(dict)  # By signature.
         self.boot()
 
@@ -110,6 +123,7 @@ class Check:
 
     def reboot(self) -> None:
         self.docket = Docket()
+        self._last_held_at.clear()
         self.boot()
 
     def finish(self) -> None:
@@ -140,11 +154,26 @@ class Check:
             alike=self._suspects[signature],
             sides=sides,
         )
-        self.findings.append(finding)
+        self.hold(finding)
         if shows and signature not in self._followed:
             self._followed.add(signature)
             steps = follow_up(subject, shows, self.profile, finding.aftermath)
             self.docket.open(f"{self.name}: aftermath", subject, steps, Urgency.AFTERMATH)
+
+    def hold(self, finding: Finding) -> None:
+        """A server that fails requests for days must not fill our memory."""
+        signature, findings = finding.signature, self.findings
+        at = (
+            self._last_held_at.get(signature)
+            if self._findings_held[signature] >= MOST_APART
+            else None
+        )
+        if at is not None and finding.t - findings[at].t < FOLD_SECONDS:
+            findings[at] = replace(findings[at], count=findings[at].count + 1)
+            return
+        self._findings_held[signature] += 1
+        self._last_held_at[signature] = len(findings)
+        findings.append(finding)
 
     def results(self) -> list[Result]:
         if self.findings:

@@ -42,6 +42,9 @@ class Host(base.Check):
     def review(self, exchange: Exchange) -> None:
         self._guest.review(exchange)
 
+    def hold(self, finding: Finding) -> None:
+        self.findings.append(finding)  # Each is recorded at once, so none can count later ones.
+
     def otherwise(self) -> tuple[Verdict, str]:
         verdict, reason = self._guest.otherwise()
         if Verdict(verdict) is Verdict.FAIL:

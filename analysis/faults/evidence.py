@@ -61,7 +61,9 @@ def evidence(incident: Incident, events: list[Event], origin: float) -> list[Ent
     # Findings that come from events are already there; the others are folded by signature.
     stamps = {event.t for event in events}
     symptoms = [finding for finding in incident.findings if finding.t not in stamps]
-    counts = Counter(finding.signature for finding in symptoms)
+    counts = Counter[str]()
+    for finding in symptoms:
+        counts[finding.signature] += finding.count
     for finding in symptoms:
         if count := counts.pop(finding.signature, 0):
             entries.append(

@@ -1,7 +1,7 @@
 """One incident is one fault: an Xid, a traceback, an exit and many broken streams are a crash."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from analysis.checks.base import Finding
@@ -19,6 +19,7 @@ KINDS = (
 UNNAMED = ("crash:port closed", "crash:restart", "crash:engine died")
 JOIN_SECONDS = 30
 STUCK_SECONDS = 600  # A server that serves nothing may take this long to die of it.
+NOTICE_SECONDS = 0.5  # Streams break a moment before their server is seen to be dead.
 
 
 @dataclass
@@ -94,13 +95,38 @@ def sort_out(
 ) -> list[Incident]:
     """The incidents, with what is ignored or recurs kept from hiding a new fault beside it."""
     incidents = []
+    outlived: set[tuple[str, str]] = set()
+
+    def is_known(finding: Finding) -> bool:
+        return _sort(finding) in outlived or is_ignored(finding, finding.kind, ignore)
+
     for incident in group(findings, events):
+        lesser = incident.findings
         if incident.kind in FATAL:
-            incidents.append(incident)
-            continue
+            lesser, own = _without_background(incident.findings, is_known)
+            incidents.append(Incident(own))
         parts: defaultdict[tuple[str, str] | None, list[Finding]] = defaultdict(list)
-        for finding in incident.findings:
+        for finding in lesser:
             apart = went_on or is_ignored(finding, finding.kind, ignore)
-            parts[(finding.kind, finding.signature) if apart else None].append(finding)
+            parts[_sort(finding) if apart else None].append(finding)
         incidents += map(Incident, parts.values())
+        outlived.update(map(_sort, lesser * went_on))
     return sorted(incidents, key=lambda incident: incident.onset)
+
+
+def _sort(finding: Finding) -> tuple[str, str]:
+    return finding.kind, finding.signature
+
+
+def _without_background(
+    findings: list[Finding], is_known: Callable[[Finding], bool]
+) -> tuple[list[Finding], list[Finding]]:
+    """Known faults that had long been going on, and the rest: a death did not begin with those."""
+    onset = next(f.onset for f in findings if f.kind in FATAL or not is_known(f))
+    old = {_sort(finding) for finding in findings if finding.onset < onset - JOIN_SECONDS}
+    background: list[Finding] = []
+    rest: list[Finding] = []
+    for finding in findings:
+        apart = _sort(finding) in old and finding.onset < onset - NOTICE_SECONDS
+        (background if apart else rest).append(finding)
+    return background, rest

@@ -48,7 +48,7 @@ def list_faults(
         cause, kind, signature = incident.cause, incident.kind, incident.signature
         set_aside = is_ignored(cause, kind, ignore)
         each = kind not in FATAL and (set_aside or went_on)
-        count = len(incident.findings) if each else 1
+        count = sum(finding.count for finding in incident.findings) if each else 1
         if signature in firsts and record.info.command != "watch":
             firsts[signature].count += count
             strikes = dict.fromkeys([*firsts[signature].strikes, *strikes_of(incident)])

@@ -6,7 +6,7 @@ import re
 import msgspec
 import pytest
 
-from analysis.checks.base import Check
+from analysis.checks.base import Check, generalise
 from analysis.faults.placement import boundaries
 from analysis.judge import CHECKS, Judge
 from analysis.privacy import Redactor, mask
@@ -234,6 +234,57 @@ def test_a_known_fault_hides_no_other_and_repeats_are_counted(judged, options, f
     assert [(fault.signature, fault.count) for fault in summary.faults] == faults
     assert [(fault.signature, fault.count) for fault in summary.ignored] == ignored
     assert summary.verdict == ("fault" if faults else "clean")
+
+
+def failures(times, error="boom"):
+    failed = {"outcome": Outcome.ERROR, "status": 500, "error": error}
+    return [item for n, t in enumerate(times) for item in exchange(100 + n, t - 0.01, t, **failed)]
+
+
+@pytest.mark.parametrize(
+    ("options", "listed"),
+    [
+        ({"keep_going": True}, [("error:boom", 100), ("crash:exit", 1)]),
+        ({"ignore": ["error"]}, [("crash:exit", 1), ("error:boom", 100)]),
+    ],
+)
+def test_a_known_error_that_goes_on_is_not_the_start_of_a_crash(judged, options, listed):
+    items = [*failures(range(5, 501, 5)), event(7, "resumed"), event(505, "exit")]
+    summary = judged(*items, run=info(options=options))
+    assert [(f.signature, f.count) for f in summary.faults + summary.ignored] == listed
+    assert summary.faults[-1].seconds == summary.faults[-1].strikes[0].t == 505
+
+
+def test_an_ignored_error_just_before_a_crash_is_still_its_start(judged):
+    summary = judged(*failures([5, 6]), event(19, "exit"), run=info(options={"ignore": ["error"]}))
+    assert [(f.signature, f.seconds) for f in summary.faults + summary.ignored] == [
+        ("crash:exit", 5)
+    ]
+
+
+def test_endless_errors_are_all_counted_and_few_are_held(judged):
+    items = failures([5 + n / 50 for n in range(5000)])
+    (fault,) = judged(*items, run=info(options={"keep_going": True})).faults
+    assert (fault.count, fault.evidence[0].count, len(fault.strikes)) == (5000, 5000, 1000)
+    judge = Judge(info())
+    judge.feed_all([event(0, "ready"), *items])
+    assert 1000 < len(judge.findings) < 1010
+
+
+@pytest.mark.parametrize(
+    ("one", "other", "same"),
+    [
+        ("chatcmpl-Xy7QmPzLkAa3BcDeFgHiJkLmNoPqRsTu", "chatcmpl-ZZqqRRssTTuuVVwwXXyyAAbb", True),
+        ("req_9f3a77c0de12", "req_b01dface4411", True),
+        ("call_x8kq2mzp", "call_0abzzyrt", True),
+        ("job 7Hq2LmX9pRtZ4v", "job Kd83nQw1ZxYy0b", True),
+        ("req_to_token", "req_pool_indices", False),
+        ("call_function", "call_subroutine", False),
+        ("Qwen3NextForCausalLM", "Qwen3MoeForCausalLM", False),
+    ],
+)  # fmt: skip
+def test_ids_are_no_part_of_a_signature_and_names_are(one, other, same):
+    assert (generalise(f"{one} failed") == generalise(f"{other} failed")) == same
 
 
 @pytest.mark.parametrize("feed", [lambda judge, items: [*map(judge.feed, items)], Judge.feed_all])
