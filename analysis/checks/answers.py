@@ -1,17 +1,62 @@
 """`empty`, `degenerate` and `wrong_answer`: a bad reply, where the model can give a good one."""
 
 from analysis.checks.bad_reply import BadReply
-from analysis.checks.base import quoted
+from analysis.checks.base import Verdict, quoted
 from analysis.exchanges import Exchange
-from analysis.weighing import garbage
+from analysis.record import RunInfo
+from analysis.weighing import cliff, garbage
+from analysis.weighing.inquiry import Inquiry, Urgency
+from analysis.weighing.suspicion import Weight
 from workloads.kit import probes
 
 _NOT_ALNUM = bytes(code for code in range(128) if not chr(code).isalnum())
+CLIFF_SECONDS = 30  # Of prefill, for one of the thirty or so prompts that find an edge.
 
 
 class Empty(BadReply):
     name = "empty"
     untested = "no reply had any text"
+
+    def __init__(self, info: RunInfo) -> None:
+        super().__init__(info)
+        self._beyond, self._edge_is_settled = cliff.Beyond(), False
+
+    def boot(self) -> None:
+        self._edge_is_sought = False
+
+    def review(self, exchange: Exchange) -> None:
+        super().review(exchange)
+        if self._edge_is_settled or not (exchange.is_subject and self.applies(exchange)):
+            return
+        bad, beyond = self.is_bad(exchange), self._beyond
+        if bad and exchange.reply.finish_reason == "length":
+            return  # So some servers answer a prompt that fills their context.
+        beyond.note(exchange, bad)
+        if bad and beyond.is_suspect and not self._edge_is_sought:
+            self._edge_is_sought = True
+            if beyond.shortest_bad / (self.profile.prefill_rate or 100) < CLIFF_SECONDS:
+                steps = self._seek_edge(beyond.shortest_bad)
+                self.docket.open(f"{self.name}: cliff", exchange, steps, Urgency.SUSPECT)
+
+    def _seek_edge(self, shortest_bad: int) -> Inquiry:
+        edge = yield from cliff.find_edge(self.profile, shortest_bad, self._is_good, self.shows)
+        self._edge_is_settled = True
+        if edge:
+            good, bad = edge
+            self._suspects[self.signature(bad)].update(self._beyond.times)
+            how = (
+                f"with a word less than its {cliff.length_of(bad):,} tokens, the length at which "
+                f"{cliff.TEXTS} different texts all turn empty"
+            )
+            self._add(bad, good, Weight(1, firm=True), how)
+
+    def otherwise(self) -> tuple[Verdict, str]:
+        if self._edge_is_settled or not self._beyond.is_suspect:
+            return super().otherwise()
+        return Verdict.UNKNOWN, (
+            f"every reply to a prompt of over {self._beyond.longest_good:,} tokens was empty, and "
+            "it is not settled whether that is the model's doing"
+        )
 
     def applies(self, exchange: Exchange) -> bool:
         request, reply = exchange.request, exchange.reply

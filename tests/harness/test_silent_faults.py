@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from itertools import pairwise
+from random import Random
 
 import pytest
 
@@ -77,6 +78,36 @@ def test_max_kl_gates_on_what_the_noise_would_let_pass():
 def test_a_fault_of_one_prompt_length_is_found_though_it_repeats_uncached():
     at_one_length = saying("", lambda call: call.prompt % 64 == 13 and call.prompt > 100)
     assert Simulation(server(tamper=at_one_length)).run("sweep").signatures == {"empty:no tokens"}
+
+
+def swept(when):
+    return Simulation(server(tamper=saying("", when), **BLIND)).run("sweep", 30)
+
+
+@pytest.mark.parametrize("edge", [300, 490])
+def test_replies_that_are_empty_past_one_length_are_a_fault_at_that_length(edge):
+    live = swept(lambda call: call.prompt > edge)
+    (finding,), again = live.judge.findings, Judge(live.info)
+    assert finding.kind == "empty" and f"a word less than its {edge + 1} tokens" in finding.summary
+    again.feed_all(live.items)
+    assert again.findings == [finding]
+
+
+@pytest.mark.parametrize("salt", range(6))
+def test_a_model_that_fades_with_length_is_no_fault(salt):
+    def fades(call):
+        return call.prompt > Random(f"{salt}{call.request.messages}").uniform(350, 500)
+
+    simulation = swept(fades)
+    assert any(item.request.tag == "cliff" for item in simulation.items if hasattr(item, "request"))
+    assert not simulation.signatures and simulation.results["empty"].verdict == "pass"
+
+
+def test_an_edge_that_could_not_be_sought_is_unknown():
+    simulation = Simulation(server(tamper=saying("", lambda call: call.prompt > 500)))
+    simulation.profile.prefill_rate = 10
+    result = simulation.run("sweep", 30).results["empty"]
+    assert result.verdict == "unknown" and "every reply to a prompt of over" in result.reason
 
 
 @pytest.mark.parametrize(
