@@ -1,6 +1,5 @@
 """What a check is given and what it returns."""
 
-import re
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
@@ -12,19 +11,9 @@ from analysis.record import RunInfo, Started
 from analysis.weighing.aftermath import Aftermath, Shows, follow_up
 from analysis.weighing.inquiry import Docket, Urgency
 from analysis.weighing.sides import Sides
-from monitors.logs.lines import ESCAPES
 from monitors.types import Event, Sample
 from workloads.types import Profile
 
-_VARYING = re.compile(
-    r"""0x[0-9a-fA-F_]+
-    | (?<=cmpl-)[A-Za-z0-9]{8,}
-    | (?:(?<=\bcall_)|(?<=\breq[_-])|(?<=\bresp_))(?=[A-Za-z]*\d)[A-Za-z0-9]{8,}
-    | (?:\b|(?<=_))(?=[a-f-]*\d)[0-9a-f-]{8,}(?![A-Za-z0-9])
-    | (?<![A-Za-z0-9])(?=[A-Za-z]*\d+[A-Za-z]+\d)[A-Za-z0-9]{12,}  # A name has one number at most.
-    | \d+(?:\.\d+)?""",
-    re.VERBOSE,
-)
 CROWDED = "other people's traffic was on the server"
 EXCERPT = 160
 # Past so many findings of a signature, one is held for each such stretch, and counts the others.
@@ -67,11 +56,6 @@ class Finding:
     @property
     def onset(self) -> float:
         return self.t if self.since is None else self.since
-
-
-def generalise(text: str) -> str:
-    """Without the addresses, ids, ranks and sizes that differ between two cases of one fault."""
-    return " ".join(_VARYING.sub("N", ESCAPES.sub("", text)[:4000]).split())[:160]
 
 
 def quoted(text: str, start: int = 0) -> str:

@@ -2,9 +2,10 @@
 
 import re
 
-from analysis.checks.base import Check, Finding, Verdict, generalise
+from analysis.checks.base import Check, Finding, Verdict
 from analysis.exchanges import Exchange
 from analysis.record import RunInfo
+from analysis.signing import generalise
 from monitors.logs.fatal_rules import ANNOUNCEMENTS, CUDA_CAUSES
 from monitors.ownership import OURS
 from monitors.types import Event

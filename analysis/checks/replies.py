@@ -2,9 +2,10 @@
 
 import re
 
-from analysis.checks.base import Check, Verdict, generalise
+from analysis.checks.base import Check, Verdict
 from analysis.exchanges import Exchange
 from analysis.record import RunInfo
+from analysis.signing import generalise
 from workloads.client.body import LENGTH_FIELDS
 from workloads.client.dialects import DIALECTS
 from workloads.types import OVERLONG, PROBE, Outcome, Reply, Request

@@ -20,7 +20,7 @@ from analysis.survival import Floats
 Mask = NDArray[np.bool_]
 Reading = Callable[[Columns], Floats]
 LOOK_AHEAD = 8  # Drafts reach a boundary a few tokens before the context does.
-SMALLEST_BOUNDARY = 256
+SMALLEST_BOUNDARY, NEAR_BOUNDARY = 256, 64
 THRESHOLDS = 8
 
 

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from analysis.correlation.cases import Cases
-from analysis.correlation.factors import LOOK_AHEAD, Condition, Weighed, boundaries
+from analysis.correlation.factors import LOOK_AHEAD, NEAR_BOUNDARY, Condition, Weighed, boundaries
 from analysis.exposure import RULE_OF_THREE
 from analysis.wording import between, counted, joined
 from workloads import catalogue
@@ -95,6 +95,12 @@ def named(found: Weighed, cases: Cases, flags: dict[str, Any]) -> str:
     if condition.factor == "boundary":
         mark = int(condition.value + LOOK_AHEAD)
         claim = f"begins at context position {mark:,}, {boundaries(flags, mark)[mark]}"
+        if (first := cases.faults["from"].min()) > mark + NEAR_BOUNDARY:  # Nothing began nearer.
+            low = min(mark, highest_below(condition, cases, first))
+            claim = (
+                f"begins between context positions {low:,.0f} and {first:,.0f}, which takes in "
+                f"{mark:,}, {boundaries(flags, mark)[mark]}"
+            )
     elif condition.factor == "position":
         low = highest_below(condition, cases, condition.value)
         kind = as_boundary(low, condition.value, flags)

@@ -5,7 +5,7 @@ from typing import Any
 
 from analysis.correlation import factors, flags, phrases
 from analysis.correlation.cases import Cases, gather
-from analysis.correlation.factors import LOOK_AHEAD, Weighed
+from analysis.correlation.factors import LOOK_AHEAD, NEAR_BOUNDARY, Weighed
 from analysis.correlation.result import Correlation, Factor
 from analysis.faults.strikes import Strike
 from analysis.record import Record
@@ -15,7 +15,6 @@ ALPHA = 0.05
 # Of it, for the settings if any differ, and of the rest, for the first passing of a boundary.
 FLAG_SHARE = BOUNDARY_SHARE = 0.4
 LEAST_RATIO = 2
-NEAR_BOUNDARY = 64
 MORE_RUNS = "repro report RUN…"
 
 

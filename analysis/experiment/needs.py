@@ -45,6 +45,10 @@ class Needs(Struct, kw_only=True):
         return [need for need in self.features if need.verdict == verdict]
 
     @property
+    def put_off(self) -> list[str]:
+        return [need.how for need in self.having("untried") if not need.note]
+
+    @property
     def workaround(self) -> str | None:
         if not (safe := [need for need in self.having("needed") if not need.spoiled]):
             return None
@@ -56,12 +60,16 @@ class Needs(Struct, kw_only=True):
     @property
     def lines(self) -> list[str]:
         name, lines = fault_name([self.fault]), []
+        if not self.boots:
+            return ["No further boot could be judged, so no flag was tried."]
         if not self.faulted:
             return [f"The {name} showed in none of {counted(self.boots, 'further boot')}."]
         if needed := [need.feature for need in self.having("needed")]:
             lines.append(f"It needs {joined(needed)}{', each of them' * (len(needed) > 1)}.")
         if spare := [need.how for need in self.having("not needed")]:
             lines.append(f"It still occurs {joined(spare)}.")
+        if self.put_off:
+            lines.append(f"It has yet to be tried {joined(self.put_off)}.")
         lines += [
             f"Undecided {need.how}: 0 of {counted(need.boots, 'boot')} against {self.faulted} of "
             f"{self.boots} proves little."

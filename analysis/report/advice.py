@@ -68,7 +68,8 @@ def what_next(summary: Summary, info: RunInfo, run: str = "RUN") -> Iterator[str
     if summary.needs:
         safe = [need.how for need in summary.needs.having("needed") if not need.spoiled]
         yield from [f"Until it is fixed, run the server {', or '.join(safe)}."] * bool(safe)
-        if summary.needs.faulted and summary.needs.having("undecided"):
+        unsettled = summary.needs.having("undecided") or summary.needs.put_off
+        if unsettled and (summary.needs.faulted or not summary.needs.boots):
             yield "To settle the undecided flags, give the command again with this `--out`."
     elif info.command == "explain":
         yield "No flag was tried. `--suspect` names some, for a server that `--launch` starts."

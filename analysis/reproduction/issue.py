@@ -22,6 +22,7 @@ LOG_BEFORE, LOG_LINES, LINE_CHARS = 14, 45, 300
 PASTED_LINES, PASTED_CHARS = 150, 20_000
 TITLE_CHARS = 110
 LOGGED = "The server logged: "
+ANSWERED = re.compile(r"A valid request failed [^:]*: (.*)")
 _SPECIAL = re.compile(r"[\\`*_\[\]<>|~&$]|(?<!\w)[#@]|(?<=:)(?=//)|(?<=www)(?=\.)")
 
 
@@ -94,6 +95,8 @@ def _title(write: Writer, fault: Fault, found: Reproducer | None, info: RunInfo)
     version = f" {info.server['version']}" if info.server.get("version") else ""
     name = wording.fault_name([fault.kind])
     logged = fault.summary.partition(LOGGED)[2]
+    if fault.kind == "error" and (answered := ANSWERED.match(fault.summary)):
+        logged = answered[1]
     cause = re.sub(r"^\S*/([\w.-]+:\d+:)", r"\1", write.masked(logged))[:TITLE_CHARS]
     when = ""
     if found:
@@ -113,7 +116,8 @@ def _symptom(
     said = (
         f"It logged:\n\n{write.block(line)}" if logged and not lead else write.text(fault.summary)
     )
-    yield f"{write.sentence(wording.happened(fault.kind))} under mixed test traffic. {said}"
+    when = f"after {wording.counted(fault.placement.generated_tokens, 'generated token')}"
+    yield f"{write.sentence(wording.happened(fault.kind))} {when} of mixed test traffic. {said}"
     if found is None:  # A script's own tries say more.
         yield write.text(fault.aftermath.words)
     for entry in fault.evidence:

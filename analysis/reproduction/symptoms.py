@@ -17,6 +17,7 @@ from analysis.faults.listing import Fault
 from analysis.record import Record
 from analysis.reproduction import texts
 from analysis.reproduction.case import Check, Symptom
+from analysis.signing import without_data
 from analysis.weighing import garbage
 from analysis.weighing.aftermath import Scope
 from analysis.weighing.noise import Way
@@ -291,5 +292,6 @@ class Reader:
 
 def _pattern(message: str) -> str:
     """Its words in order, without the numbers and ids that differ from one time to the next."""
-    words = re.findall(r"(?<![\w\\])[A-Za-z_]{2,}(?!\w)", re.sub(r"\S*\d\S*|/\S+", " ", message))
+    steady = re.sub(r"\S*(?:\d|cmpl-)\S*|/\S+", " ", without_data(message))
+    words = re.findall(r"(?<![\w\\])[A-Za-z_]{2,}(?!\w)", steady)
     return ".*".join(words[:8]) or "."

@@ -136,6 +136,7 @@ def _soaked(options: "Options", seconds: float | None, say: "Say") -> "tuple[Rec
 
     from analysis.experiment.loading import load
     from analysis.record import RUN, Record, RecordError
+    from analysis.wording import lasting
     from repro.experiments import folders
     from repro.experiments.session import FREE
     from repro.harness.run import public
@@ -148,15 +149,19 @@ def _soaked(options: "Options", seconds: float | None, say: "Say") -> "tuple[Rec
     with folders.locked(out) if out else contextlib.nullcontext():
         if out and (out / RUN).exists():
             info, now = Record(out).info, json.loads(json.dumps(public(options)))
-            folders.require_same(out, "a run", binding(info.options), binding(now))
             record, summary = load(out, judge_again=True)
+            if summary.ready or info.command != "explain":  # Else its command is being mended.
+                folders.require_same(out, "a run", binding(info.options), binding(now))
             if _followed(summary, options):
                 return record, summary
             if info.command != "explain":
                 raise RecordError(f"{out} holds a soak with no fault. Give another --out.")
-            say(f"The earlier soak found no fault. It is now in {folders.move_run_aside(out)}.")
+            how = "found no fault" if summary.ready else "never began"
+            say(f"The earlier soak {how}. It is now in {folders.move_run_aside(out)}.")
         seed = random.randrange(1_000_000) if options.seed is None else options.seed
         duration = min(filter(None, [options.duration, seconds]), default=None)
+        if duration and options.duration and duration < options.duration:
+            say(f"The soak gets a third of --max-time: {lasting(duration)}, not its --duration.")
         folder = record_run("explain", soak, replace(options, seed=seed, duration=duration))
     return load(folder, judge_again=True)
 

@@ -128,7 +128,7 @@ class Session:
         return self.note(done, arm, number, title)
 
     def boot_if_due(
-        self, arm: str, wanted: int, tries: int, options: Callable[[int], Options]
+        self, arm: str, wanted: int, tries: int, options: Callable[[int], Options], title: str = ""
     ) -> bool:
         """Whether it ran one. `tries` boots that never become ready end the arm."""
         trials = [self.experiment.trial(boot) for boot in self.journal.boots if boot.arm == arm]
@@ -136,7 +136,7 @@ class Session:
         if number - failed >= wanted or failed >= tries or not self.has_time_for(1):
             return False
         job = Job(f"{arm}-{number + 1}", options(number))
-        self.run_one(job, arm, number, f"{arm}, boot {number + 1}")
+        self.run_one(job, arm, number, f"{title or arm}, boot {number + 1}")
         return True
 
     def never_ready(self, who: str, trial: Trial) -> str:

@@ -78,7 +78,8 @@ class Inquest:
         session.save()
         names = joined([setup.arm.given for setup in self._setups[1:]])
         session.say(f"Up to {counted(boots, 'boot')} as given, and as many for each of: {names}.")
-        while self._boot(0, boots):
+        half = session.seconds_left / 2  # The suspects get the rest.
+        while self._boot(0, boots) and (session.seconds_left >= half or not self._lives()[1:]):
             pass
         if not (lives := self._lives()[1:]):
             return
@@ -119,12 +120,22 @@ class Inquest:
         """Whether one more was due, and there was time."""
         session, journal, setup = self._session, self._journal, self._setups[at]
 
-        def options(number: int) -> Options:
-            budget = journal.tokens if at else budget_for(fmean(self._lives()))
-            given = session.options_of(setup.options, number)
-            return replace(given, fault=journal.target, stop_at=budget)
+        budget = journal.tokens if at else budget_for(fmean(self._lives()))
+        seconds = max(1, math.ceil(left)) if math.isfinite(left := session.seconds_left) else None
 
-        return session.boot_if_due(setup.arm.name, wanted, UNREADY_BOOTS, options)
+        def options(number: int) -> Options:
+            given = session.options_of(setup.options, number)
+            return replace(given, fault=journal.target, stop_at=budget, duration=seconds)
+
+        if not session.boot_if_due(setup.arm.name, wanted, UNREADY_BOOTS, options, setup.arm.given):
+            return False
+        trial = session.experiment.trial(last := journal.boots[-1])
+        short = trial.exposure.generated_tokens < (budget or 0)
+        if session.seconds_left <= 0 and short and not trial.showing(journal.target):
+            session.forget(lambda boot: boot is last)
+            session.say("The time for flags ran out in that boot, so it does not count.")
+            return False
+        return True
 
 
 def _rounded(tokens: float) -> int:

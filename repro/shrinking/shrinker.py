@@ -35,6 +35,10 @@ def require_survivable(options: Options, fault: Fault) -> None:
         )
 
 
+def _spent(trials: Trials) -> str:
+    return f"{trials.count} {'try' if trials.count == 1 else 'tries'} and {lasting(trials.elapsed)}"
+
+
 class Shrinker:
     def __init__(
         self, record: Record, fault: Fault, options: Options, say: Callable[[str], None]
@@ -136,7 +140,10 @@ class Shrinker:
                 save()
         except OutOfTimeError:
             if not state.best:
-                state.obstacle = f"{self._not_found(trials)} A longer --max-time may find it."
+                state.obstacle = (
+                    f"The time was up before the {fault_name([self._fault.kind])} came back, after "
+                    f"{_spent(trials)}. A longer --max-time may find it."
+                )
                 return
             self._say("The time for shrinking is up. The same command goes on from here.")
         assert state.best
@@ -153,7 +160,7 @@ class Shrinker:
     def _not_found(self, trials: Trials) -> str:
         name = fault_name([self._fault.kind])
         return (
-            f"The {name} did not come back in {trials.count} tries and {lasting(trials.elapsed)}, "
+            f"The {name} did not come back in {_spent(trials)}, "
             "with parts of the recorded traffic and loops of them."
         )
 

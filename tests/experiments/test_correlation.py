@@ -70,6 +70,17 @@ def test_one_crash_at_a_power_of_two_is_placed_there_in_the_summary(tmp_path):
     assert "a power of two" in (tmp_path / "report.html").read_text()
 
 
+def test_a_jump_across_a_power_of_two_is_not_said_to_begin_there(tmp_path):
+    turns, rng = [], Random(0)
+    for number in range(200):
+        converse(turns, rng, "agent", turns[-1].ended + 1 if turns else 1, 1, added=1200)
+        if number % 50 == 25:
+            turns[-1].prompt = 3000
+    found = spoiled(tmp_path, turns, lambda turn: turn.prompt == 3000)
+    assert found.named == ["context position"]
+    assert "and 3,000, which takes in 2,048, a power of two" in found.sentence
+
+
 def test_a_token_total_is_not_taken_for_a_position(tmp_path):
     def after_9000(turns):
         total = 0

@@ -6,13 +6,14 @@ import re
 import msgspec
 import pytest
 
-from analysis.checks.base import Check, generalise
+from analysis.checks.base import Check
 from analysis.faults.placement import boundaries
 from analysis.judge import CHECKS, Judge
 from analysis.privacy import Redactor, mask
 from analysis.record import Ended, RecordError, RunInfo, Started
 from analysis.recorder import Recorder
 from analysis.report import build
+from analysis.signing import generalise
 from monitors.types import Event, Sample
 from workloads.types import Outcome, Profile, Reply, Request
 
@@ -278,12 +279,17 @@ def test_endless_errors_are_all_counted_and_few_are_held(judged):
         ("req_9f3a77c0de12", "req_b01dface4411", True),
         ("call_x8kq2mzp", "call_0abzzyrt", True),
         ("job 7Hq2LmX9pRtZ4v", "job Kd83nQw1ZxYy0b", True),
+        ("3 > 2 (prompt=' it\\'s here\\n')", '9 > 4 (prompt="so it goes")', True),
+        ("Failed to parse input at pos 3: <b", "Failed to parse input at pos 71: {", True),
+        ("(prompt='a') too long", "(prompt='a') too short", False),
+        ("has no attribute 'shape'", "has no attribute 'blocks'", False),
+        ("Worker failed with error 'no memory'", "Worker failed with error 'bad index'", False),
         ("req_to_token", "req_pool_indices", False),
         ("call_function", "call_subroutine", False),
         ("Qwen3NextForCausalLM", "Qwen3MoeForCausalLM", False),
     ],
 )  # fmt: skip
-def test_ids_are_no_part_of_a_signature_and_names_are(one, other, same):
+def test_ids_and_data_are_no_part_of_a_signature_and_names_are(one, other, same):
     assert (generalise(f"{one} failed") == generalise(f"{other} failed")) == same
 
 

@@ -11,7 +11,7 @@ from analysis.exposure import Exposure
 from analysis.record import RunInfo
 from repro.experiments.suspects import suspects
 from repro.harness.options import Options
-from tests.experiments.commands import experiment, refusal
+from tests.experiments.commands import SERVER, experiment, refusal
 from tests.shrinking.commands import launch, serving, status_on
 
 CRASH = "crash:illegal_memory"
@@ -99,6 +99,31 @@ def test_it_leads_with_the_workaround_and_resumes(tmp_path):
     _, again, output = experiment("explain", run, *target)
     assert again["needs"] == summary["needs"] and ", boot 1" not in output
     assert "differs from this one in: launch" in refusal("explain", "--out", run, *launch("sound"))
+
+
+def test_flags_for_which_there_was_no_time_are_named():
+    assert needs.weigh([arm("", 900), arm("--a")], [CRASH]).lines == [
+        "It has yet to be tried with `--a`."
+    ]
+    assert "no flag was tried" in needs.weigh([arm(""), arm("--a")], [CRASH]).lines[0]
+
+
+@pytest.mark.long
+def test_a_boot_ends_at_the_deadline_and_does_not_count(tmp_path):
+    """Only the first boot fails, and the later ones would need many minutes for their tokens."""
+    command = f"mkdir {tmp_path / 'first'} && exec {SERVER} --chance 1; exec {SERVER} --pause 5"
+    given = ("--launch", command, "--suspect", "X=1", "--duration", "1h", "--max-time", "45s")
+    status, summary, output = experiment("explain", tmp_path / "run", *given, "--concurrency", 1)
+    assert (status, summary["needs"]["boots"]) == (1, 0), output
+    assert "not its --duration" in output and "ran out in that boot" in output
+    assert "The time was up before the crash came back" in output
+
+
+def test_a_mistyped_command_leaves_its_folder_free_for_the_right_one(tmp_path):
+    run = tmp_path / "run"
+    assert experiment("explain", run, "--launch", "exit 1 {port}")[0] == 2
+    status, _, output = experiment("explain", run, *launch("sound"), "--tokens", 1500)
+    assert status == 0 and "never began" in output and (tmp_path / "run.1" / "run.json").exists()
 
 
 @pytest.mark.long
