@@ -10,16 +10,17 @@ _VARYING = re.compile(
     | (?<=cmpl-)[A-Za-z0-9]{8,}
     | (?:(?<=\bcall_)|(?<=\breq[_-])|(?<=\bresp_))(?=[A-Za-z]*\d)[A-Za-z0-9]{8,}
     | (?:\b|(?<=_))(?=[a-f-]*\d)[0-9a-f-]{8,}(?![A-Za-z0-9])
-    | (?<![A-Za-z0-9])(?=[A-Za-z]*\d+[A-Za-z]+\d)[A-Za-z0-9]{12,}  # A name has one number at most.
+    # Random letters and digits. A name opens with a word, or has one number at most.
+    | (?<![A-Za-z0-9])(?![A-Za-z][a-z]{5})(?=[A-Za-z]*\d+[A-Za-z]+\d)[A-Za-z0-9]{12,}
     | \d+(?:\.\d+)?""",
     re.VERBOSE,
 )
 _QUOTED_DATA = re.compile(
-    r"""((?:prompt|text|input|content|arguments|token|value)['"]?\s?[=:]\s?)
+    r"""(?<![A-Za-z])((?:prompt|text|input|content|arguments|token|value)['"]?\s?[=:]\s?)
     (['"])(?:\\.|(?!\2)[^\\])*(?:\2|\\?$)""",
     re.VERBOSE | re.DOTALL,
 )
-_PARSED_DATA = re.compile(r"((?:\bnear|\bat pos(?:ition)? \d+|\blast read):).*", re.DOTALL)
+_PARSED_DATA = re.compile(r"((?:\bnear|\binput at pos \d+|\blast read):).*", re.DOTALL)
 
 
 def without_data(message: str) -> str:

@@ -11,6 +11,9 @@ from workloads.kit import probes
 
 _NOT_ALNUM = bytes(code for code in range(128) if not chr(code).isalnum())
 CLIFF_SECONDS = 30  # Of prefill, for one of the thirty or so prompts that find an edge.
+SEARCHES = 4  # For an edge, on one boot.
+# With these, a reply may not end at once.
+FORCING = frozenset({"min_tokens", "ignore_eos", "response_format", "tool_choice"})
 
 
 class Empty(BadReply):
@@ -19,28 +22,36 @@ class Empty(BadReply):
 
     def __init__(self, info: RunInfo) -> None:
         super().__init__(info)
-        self._beyond, self._edge_is_settled = cliff.Beyond(), False
+        self._beyond = cliff.Beyond()
 
     def boot(self) -> None:
-        self._edge_is_sought = False
+        self._searches = 0
 
     def review(self, exchange: Exchange) -> None:
         super().review(exchange)
-        if self._edge_is_settled or not (exchange.is_subject and self.applies(exchange)):
+        if not (exchange.is_subject and self.applies(exchange)):
             return
-        bad, beyond = self.is_bad(exchange), self._beyond
-        if bad and exchange.reply.finish_reason == "length":
-            return  # So some servers answer a prompt that fills their context.
-        beyond.note(exchange, bad)
-        if bad and beyond.is_suspect and not self._edge_is_sought:
-            self._edge_is_sought = True
-            if beyond.shortest_bad / (self.profile.prefill_rate or 100) < CLIFF_SECONDS:
+        bad, beyond, topic = self.is_bad(exchange), self._beyond, f"{self.name}: cliff"
+        if bad and self._may_not_fit(exchange):
+            return
+        if bad or FORCING.isdisjoint(exchange.request.params):
+            beyond.note(exchange, bad)
+        if bad and beyond.is_suspect and self._searches < SEARCHES:
+            quick = beyond.shortest_bad / (self.profile.prefill_rate or 100) < CLIFF_SECONDS
+            if quick and not any(case.topic == topic for case in self.docket.cases.values()):
+                self._searches += 1
                 steps = self._seek_edge(beyond.shortest_bad)
-                self.docket.open(f"{self.name}: cliff", exchange, steps, Urgency.SUSPECT)
+                self.docket.open(topic, exchange, steps, Urgency.SUSPECT)
+
+    def _may_not_fit(self, exchange: Exchange) -> bool:
+        """Some servers answer so when a prompt fills their context."""
+        reply, limit = exchange.reply, self.profile.context_limit
+        room = limit and 0 < cliff.length_of(exchange) < limit - exchange.request.max_tokens
+        return reply.finish_reason == "length" and reply.generated <= 2 and not room
 
     def _seek_edge(self, shortest_bad: int) -> Inquiry:
         edge = yield from cliff.find_edge(self.profile, shortest_bad, self._is_good, self.shows)
-        self._edge_is_settled = True
+        self._beyond.settled_at = shortest_bad
         if edge:
             good, bad = edge
             self._suspects[self.signature(bad)].update(self._beyond.times)
@@ -51,7 +62,7 @@ class Empty(BadReply):
             self._add(bad, good, Weight(1, firm=True), how)
 
     def otherwise(self) -> tuple[Verdict, str]:
-        if self._edge_is_settled or not self._beyond.is_suspect:
+        if not self._beyond.is_suspect:
             return super().otherwise()
         return Verdict.UNKNOWN, (
             f"every reply to a prompt of over {self._beyond.longest_good:,} tokens was empty, and "

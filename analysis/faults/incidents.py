@@ -25,6 +25,7 @@ NOTICE_SECONDS = 0.5  # Streams break a moment before their server is seen to be
 @dataclass
 class Incident:
     findings: list[Finding]  # By onset.
+    background: bool = False  # It went on until a fatal one, and has no part in that.
 
     @property
     def onset(self) -> float:
@@ -109,7 +110,7 @@ def sort_out(
         for finding in lesser:
             apart = went_on or is_ignored(finding, finding.kind, ignore)
             parts[_sort(finding) if apart else None].append(finding)
-        incidents += map(Incident, parts.values())
+        incidents += [Incident(part, incident.kind in FATAL) for part in parts.values()]
         outlived.update(map(_sort, lesser * went_on))
     return sorted(incidents, key=lambda incident: incident.onset)
 

@@ -43,6 +43,7 @@ def list_faults(
     used: set[int] = set()
     for at, incident in enumerate(incidents, 1):
         until = next((i.onset for i in incidents[at:] if i.onset > incident.end), float("inf"))
+        until -= evidence.BEFORE_SECONDS * incident.background
         own = [e for e in evidence.events_of(incident, events, until) if id(e) not in used]
         used.update(map(id, own))
         cause, kind, signature = incident.cause, incident.kind, incident.signature

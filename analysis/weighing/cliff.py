@@ -17,6 +17,7 @@ from workloads.types import Profile
 LEAST_PROMPTS, MOST_PROMPTS = 8, 200
 TEXTS = 5  # Where a model's reply is a toss-up, the last four agree by chance once in 256 times.
 NEAR = 16  # Tokens either side of the edge: a long word, at a token a byte.
+FURTHER = 1.5  # Times a settled length. A good reply there shows that this is another edge.
 AIMS = 6
 REPLY_TOKENS = 16
 
@@ -26,10 +27,12 @@ class Beyond:
 
     def __init__(self) -> None:
         self.longest_good = 0
+        self.settled_at = 0  # The length from which an edge was last found or ruled out.
         self._bad: dict[bytes, tuple[int, int, float]] = {}  # By prompt: length, request, time.
 
     def note(self, exchange: Exchange, bad: bool) -> None:
-        if (length := exchange.reply.prompt_tokens or 0) <= self.longest_good:
+        length = exchange.reply.prompt_tokens or exchange.request.prompt_estimate
+        if length <= self.longest_good:
             return
         if not bad:
             self.longest_good = length
@@ -39,7 +42,7 @@ class Beyond:
 
     @property
     def is_suspect(self) -> bool:
-        return self.longest_good > 0 and len(self._bad) >= LEAST_PROMPTS
+        return self.longest_good > FURTHER * self.settled_at and len(self._bad) >= LEAST_PROMPTS
 
     @property
     def shortest_bad(self) -> int:
@@ -66,7 +69,9 @@ class _Text:
     def send(self, count: int) -> Steps[Exchange]:
         self.count, text = count, f"{' '.join(self._words[:count])}\n\n{self._question}".lstrip()
         request = probes.chat(self._profile, text, "cliff", REPLY_TOKENS)
-        return (yield from ask(f"text {self._number}, {count} words", request))
+        if not length_of(sent := (yield from ask(f"text {self._number}, {count} words", request))):
+            raise UnansweredError
+        return sent
 
     def aim(self, least: int) -> Steps[Exchange]:
         """A prompt with `least` tokens, or up to `NEAR` more."""

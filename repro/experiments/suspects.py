@@ -16,6 +16,7 @@ from analysis.wording import counted, joined
 from repro.experiments import arms, switches
 from repro.experiments.arms import Setup
 from repro.experiments.session import Session, budget_for, reach_for
+from repro.harness.boot import LOADING_SECONDS
 from repro.harness.options import Options, SetupError
 
 BASE = "as-given"
@@ -79,8 +80,9 @@ class Inquest:
         names = joined([setup.arm.given for setup in self._setups[1:]])
         session.say(f"Up to {counted(boots, 'boot')} as given, and as many for each of: {names}.")
         half = session.seconds_left / 2  # The suspects get the rest.
-        while self._boot(0, boots) and (session.seconds_left >= half or not self._lives()[1:]):
-            pass
+        while self._boot(0, boots):
+            if self._lives()[1:] and session.seconds_left - session.boot_seconds < half:
+                break
         if not (lives := self._lives()[1:]):
             return
         journal.tokens = journal.tokens or _rounded(max(2 * fmean(lives), 1.1 * max(lives)))
@@ -125,13 +127,16 @@ class Inquest:
 
         def options(number: int) -> Options:
             given = session.options_of(setup.options, number)
-            return replace(given, fault=journal.target, stop_at=budget, duration=seconds)
+            if seconds:
+                loading = min(seconds, given.ready_timeout or LOADING_SECONDS)
+                given = replace(given, duration=seconds, ready_timeout=loading)
+            return replace(given, fault=journal.target, stop_at=budget)
 
         if not session.boot_if_due(setup.arm.name, wanted, UNREADY_BOOTS, options, setup.arm.given):
             return False
         trial = session.experiment.trial(last := journal.boots[-1])
         short = trial.exposure.generated_tokens < (budget or 0)
-        if session.seconds_left <= 0 and short and not trial.showing(journal.target):
+        if session.seconds_left <= 0 and short and not trial.faults:
             session.forget(lambda boot: boot is last)
             session.say("The time for flags ran out in that boot, so it does not count.")
             return False

@@ -139,7 +139,7 @@ class Boot:
         if not ports or own in ports:
             return ""
         named = ", ".join(map(str, ports[:PORTS_NAMED]))
-        return f" The server listens on port{'s' * (len(ports) > 1)} {named}, not on {own}."
+        return f" So far the server listens on port{'s' * (len(ports) > 1)} {named}, not on {own}."
 
     def _last_words(self) -> str:
         lines: list[str] = []

@@ -251,9 +251,10 @@ def failures(times, error="boom"):
 )
 def test_a_known_error_that_goes_on_is_not_the_start_of_a_crash(judged, options, listed):
     items = [*failures(range(5, 501, 5)), event(7, "resumed"), event(505, "exit")]
-    summary = judged(*items, run=info(options=options))
+    summary = judged(*items, xid(503, "kernel", owner="unclear"), run=info(options=options))
     assert [(f.signature, f.count) for f in summary.faults + summary.ignored] == listed
     assert summary.faults[-1].seconds == summary.faults[-1].strikes[0].t == 505
+    assert summary.faults[-1].evidence[0].xid == 31
 
 
 def test_an_ignored_error_just_before_a_crash_is_still_its_start(judged):
@@ -284,6 +285,9 @@ def test_endless_errors_are_all_counted_and_few_are_held(judged):
         ("(prompt='a') too long", "(prompt='a') too short", False),
         ("has no attribute 'shape'", "has no attribute 'blocks'", False),
         ("Worker failed with error 'no memory'", "Worker failed with error 'bad index'", False),
+        ("CompressedTensorsW8A8Fp8MoE", "CompressedTensorsW8A8Int8MoE", False),
+        ("in context: 'prefill'", "in context: 'decode'", False),
+        ("Error at position 12: no index", "Error at position 12: no memory", False),
         ("req_to_token", "req_pool_indices", False),
         ("call_function", "call_subroutine", False),
         ("Qwen3NextForCausalLM", "Qwen3MoeForCausalLM", False),

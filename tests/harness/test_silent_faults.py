@@ -17,6 +17,7 @@ from tests.harness.silent_faults import (
     server,
 )
 from tests.harness.simulation import Server, Simulation
+from workloads.kit import probes
 
 
 @pytest.mark.parametrize("name", FAULTS)
@@ -101,6 +102,37 @@ def test_a_model_that_fades_with_length_is_no_fault(salt):
     simulation = swept(fades)
     assert any(item.request.tag == "cliff" for item in simulation.items if hasattr(item, "request"))
     assert not simulation.signatures and simulation.results["empty"].verdict == "pass"
+
+
+@pytest.mark.parametrize(
+    ("lengths", "before"),
+    [
+        ([2000], {"min_tokens": 8}),  # It cannot be empty.
+        (range(60, 68), {"empty": True}),  # The model's own, and ruled out.
+        (range(7000, 7008), {}),  # Too long to search from.
+    ],
+)
+def test_what_came_before_does_not_hide_an_edge(lengths, before):
+    def is_empty(call):
+        params = call.request.params
+        return "empty" in params or (call.prompt > 500 and "min_tokens" not in params)
+
+    simulation = Simulation(server(tamper=saying("", is_empty), **BLIND))
+    simulation.profile.prefill_rate, simulation.profile.context_limit = 200, 8192
+    simulation.run("sweep", 0)
+    for words, params in [([30], {}), (lengths, before), ([400, *range(600, 610)], {})]:
+        asked = (probes.chat(simulation.profile, "word " * n, "test", 8) for n in words)
+        simulation.wave([probes.in_turn(probes.with_params(each, params) for each in asked)])
+    assert [f for f in simulation.judge.findings if "its 501 tokens" in f.summary]
+
+
+@pytest.mark.parametrize(("limit", "found"), [(None, False), (512, False), (8192, True)])
+def test_an_empty_reply_cut_for_length_is_an_edge_only_where_it_had_room(limit, found):
+    simulation = Simulation(server(tamper=saying("", lambda call: call.prompt > 500), **BLIND))
+    simulation.profile.context_limit = limit
+    asked = (probes.chat(simulation.profile, "word " * n, "test", 16) for n in range(495, 511))
+    simulation.run("sweep", 0).wave([probes.in_turn(asked)])
+    assert any("different texts" in f.summary for f in simulation.judge.findings) == found
 
 
 def test_an_edge_that_could_not_be_sought_is_unknown():
