@@ -118,5 +118,6 @@ def test_an_interrupted_shrink_keeps_its_best_and_resumes_and_loses_no_edit(tmp_
 
     script = (tmp_path / "reproducer.py").read_text()
     status, _, output = command("shrink", tmp_path, *launch("sound"), "--max-time", "5s")
-    assert status == 3 and "did not come back" in output and "From an earlier shrink" in output
+    assert status == 3 and "time was up before the crash came back" in output
+    assert "From an earlier shrink" in output
     assert (tmp_path / "reproducer.py").read_text() == script
