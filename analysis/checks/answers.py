@@ -27,11 +27,9 @@ class Empty(BadReply):
     def boot(self) -> None:
         self._searches = 0
 
-    def review(self, exchange: Exchange) -> None:
-        super().review(exchange)
-        if not (exchange.is_subject and self.applies(exchange)):
-            return
-        bad, beyond, topic = self.is_bad(exchange), self._beyond, f"{self.name}: cliff"
+    def _consider(self, exchange: Exchange, bad: bool) -> None:
+        super()._consider(exchange, bad)
+        beyond, topic = self._beyond, f"{self.name}: cliff"
         if bad and self._may_not_fit(exchange):
             return
         if bad or FORCING.isdisjoint(exchange.request.params):

@@ -58,11 +58,13 @@ class BadReply(Check):
         return self.applies(exchange) and not self.is_bad(exchange)
 
     def review(self, exchange: Exchange) -> None:
-        if not (exchange.is_subject and self.applies(exchange)):
-            return
+        if exchange.is_subject and self.applies(exchange):
+            self._consider(exchange, self.is_bad(exchange))
+
+    def _consider(self, exchange: Exchange, bad: bool) -> None:
         self._judged += 1
         ledger, first, canary = self._ledger, exchange.first, exchange.request.tag == CANARY
-        if not self.is_bad(exchange):
+        if not bad:
             self._good += 1
             self._own_at_good_canary = (
                 ledger.own_errors(exchange) if canary else self._own_at_good_canary

@@ -57,6 +57,11 @@ class Finding:
     def onset(self) -> float:
         return self.t if self.since is None else self.since
 
+    @property
+    def sort(self) -> tuple[str, str]:
+        """Equal for the repeats of one fault."""
+        return self.kind, self.signature
+
 
 def quoted(text: str, start: int = 0) -> str:
     part = " ".join(text[start : start + EXCERPT].split())
@@ -147,12 +152,8 @@ class Check:
     def hold(self, finding: Finding) -> None:
         """A server that fails requests for days must not fill our memory."""
         signature, findings = finding.signature, self.findings
-        at = (
-            self._last_held_at.get(signature)
-            if self._findings_held[signature] >= MOST_APART
-            else None
-        )
-        if at is not None and finding.t - findings[at].t < FOLD_SECONDS:
+        at, many = self._last_held_at.get(signature), self._findings_held[signature] >= MOST_APART
+        if many and at is not None and finding.t - findings[at].t < FOLD_SECONDS:
             findings[at] = replace(findings[at], count=findings[at].count + 1)
             return
         self._findings_held[signature] += 1

@@ -79,6 +79,11 @@ def as_boundary(low: float, high: float, flags: dict[str, Any]) -> str:
     return f"which takes in {max(marks):,}, {marks[max(marks)]}"
 
 
+def _begins_between(low: float, high: float, flags: dict[str, Any]) -> str:
+    kind = as_boundary(low, high, flags)
+    return f"begins between context positions {low:,.0f} and {high:,.0f}, {kind}"
+
+
 def named(found: Weighed, cases: Cases, flags: dict[str, Any]) -> str:
     condition, positions = found.condition, cases.faults["position"]
     if cases.by_request:
@@ -97,23 +102,18 @@ def named(found: Weighed, cases: Cases, flags: dict[str, Any]) -> str:
         claim = f"begins at context position {mark:,}, {boundaries(flags, mark)[mark]}"
         if (first := cases.faults["from"].min()) > mark + NEAR_BOUNDARY:  # Nothing began nearer.
             low = min(mark, highest_below(condition, cases, first))
-            claim = (
-                f"begins between context positions {low:,.0f} and {first:,.0f}, which takes in "
-                f"{mark:,}, {boundaries(flags, mark)[mark]}"
-            )
+            claim = _begins_between(low, first, flags)
     elif condition.factor == "position":
         low = highest_below(condition, cases, condition.value)
-        kind = as_boundary(low, condition.value, flags)
         if not (cases.by_request or is_fixed(cases)):
             claim = (
                 f"comes only past context position {condition.value:,.0f}, but at no fixed one "
                 f"({between(positions.tolist())})"
             )
         elif low < 0.98 * condition.value:
-            claim = (
-                f"begins between context positions {low:,.0f} and {condition.value:,.0f}, {kind}"
-            )
+            claim = _begins_between(low, condition.value, flags)
         else:
+            kind = as_boundary(low, condition.value, flags)
             claim = f"begins at context position {condition.value:,.0f}, {kind}"
     elif condition.factor == "concurrency" and found.inside == found.faults:
         sound = _shown_sound(found, cases)

@@ -99,7 +99,7 @@ def sort_out(
     outlived: set[tuple[str, str]] = set()
 
     def is_known(finding: Finding) -> bool:
-        return _sort(finding) in outlived or is_ignored(finding, finding.kind, ignore)
+        return finding.sort in outlived or is_ignored(finding, finding.kind, ignore)
 
     for incident in group(findings, events):
         lesser = incident.findings
@@ -109,14 +109,11 @@ def sort_out(
         parts: defaultdict[tuple[str, str] | None, list[Finding]] = defaultdict(list)
         for finding in lesser:
             apart = went_on or is_ignored(finding, finding.kind, ignore)
-            parts[_sort(finding) if apart else None].append(finding)
+            parts[finding.sort if apart else None].append(finding)
         incidents += [Incident(part, incident.kind in FATAL) for part in parts.values()]
-        outlived.update(map(_sort, lesser * went_on))
+        if went_on:
+            outlived.update(finding.sort for finding in lesser)
     return sorted(incidents, key=lambda incident: incident.onset)
-
-
-def _sort(finding: Finding) -> tuple[str, str]:
-    return finding.kind, finding.signature
 
 
 def _without_background(
@@ -124,10 +121,10 @@ def _without_background(
 ) -> tuple[list[Finding], list[Finding]]:
     """Known faults that had long been going on, and the rest: a death did not begin with those."""
     onset = next(f.onset for f in findings if f.kind in FATAL or not is_known(f))
-    old = {_sort(finding) for finding in findings if finding.onset < onset - JOIN_SECONDS}
+    old = {finding.sort for finding in findings if finding.onset < onset - JOIN_SECONDS}
     background: list[Finding] = []
     rest: list[Finding] = []
     for finding in findings:
-        apart = _sort(finding) in old and finding.onset < onset - NOTICE_SECONDS
+        apart = finding.sort in old and finding.onset < onset - NOTICE_SECONDS
         (background if apart else rest).append(finding)
     return background, rest

@@ -23,14 +23,14 @@ class Alarm:
     def _is_news(self, finding: Finding) -> bool:
         """A crash needs a restart even where it is ignored."""
         ignored = is_ignored(finding, finding.kind, self._options.ignore)
-        known = (finding.kind, finding.signature) in self._known
+        known = finding.sort in self._known
         return finding.kind in FATAL or not (ignored or known)
 
     def settle(self, serves: bool) -> bool:
         """They have been looked into. Whether the soak may go on."""
         options = self._options
         raised, self._raised = self.rings(), []
-        self._known |= {(finding.kind, finding.signature) for finding in raised}
+        self._known |= {finding.sort for finding in raised}
         incidents = sort_out(raised, [], options.ignore, went_on=bool(options.fault))
         signatures = [i.signature for i in incidents if not matches(i.signature, options.ignore)]
         if options.fault and serves:
