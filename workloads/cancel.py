@@ -8,9 +8,9 @@ from msgspec.structs import replace
 from repro.core.request import Request
 from repro.workloads.kit import probes
 from repro.workloads.kit.prompt_pool import PromptPool
-from repro.workloads.plan import Plan, Waves
+from repro.workloads.plan import Plan, Session, Waves
 
-ROUNDS = 3
+ROUNDS, RACES = 3, 100
 # It is small, because some servers finish a request after its client has left.
 ABANDONED_TOKENS = 96
 
@@ -33,6 +33,15 @@ def waves(plan: Plan) -> Waves:
         if not plan.gentle:
             yield from _while_queued(plan, pool, rng)
         yield from clients(1, _unstreamed)
+    if not plan.under_load:
+        yield [_back_to_back(plan, rng)]
+
+
+def _back_to_back(plan: Plan, rng: Random) -> Session:
+    """The next request races with the end of the one that was left, so it takes many tries."""
+    for _ in range(RACES // (10 if plan.slow or plan.gentle else 1)):
+        yield in_decode(plan, rng)
+        yield replace(probes.long_reply(plan.profile, rng, "cancel", probes.FEW_TOKENS), logprobs=0)
 
 
 def in_decode(plan: Plan, rng: Random) -> Request:

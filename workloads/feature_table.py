@@ -20,17 +20,25 @@ TOUCH_TOKENS = 2
 def waves(plan: Plan) -> Waves:
     """A short soak may not get through the trials, so each feature is first sent once."""
     if not (plan.patient or plan.feature_statuses):
-        waiting = (each for each in by_name().values() if each.combines and not each.lethal)
-        yield [_touch(plan, waiting) for _ in range(plan.at_once(4))]
+        yield first_uses(plan)
     yield from _trials(plan, lethal=False)
     if plan.patient:
         yield from _trials(plan, lethal=True)
 
 
+def first_uses(plan: Plan) -> list[Session]:
+    waiting = (each for each in by_name().values() if each.combines and not each.lethal)
+    return [_touch(plan, waiting) for _ in range(plan.at_once(4))]
+
+
 def lethal_waves(plan: Plan) -> Waves:
-    """A crash ends the soak, so these come once everything else has had a turn."""
-    if not plan.patient:  # Whoever asks for the table gets all the rest of it first.
-        yield from _trials(plan, lethal=True)
+    """A crash ends the soak, so these come once all the cheap workloads have had a turn."""
+    if plan.patient:  # Whoever asks for the table gets all the rest of it first.
+        return
+    for needed in {each.needs: None for each in by_name().values() if each.lethal and each.needs}:
+        if plan.feature_statuses.get(needed) in (None, ACCEPTED):  # The first turn was too short.
+            yield from trial(plan, by_name()[needed])
+    yield from _trials(plan, lethal=True)
 
 
 def _trials(plan: Plan, lethal: bool) -> Waves:

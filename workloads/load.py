@@ -6,7 +6,8 @@ from random import Random
 
 from msgspec.structs import replace
 
-from repro.core.reply import Reply
+from repro.core.profile import Profile
+from repro.core.reply import Outcome, Reply
 from repro.core.request import NEIGHBOUR, Request
 from repro.workloads import pairs
 from repro.workloads.kit import probes
@@ -19,6 +20,9 @@ SLOW_STEP_MS = 1500  # After a step that took this long, no larger one is tried.
 MEASURING_SECONDS, REPLY_SECONDS = 0.1, 1.5  # Replies are sized to take about this long.
 LEAST_TOKENS, MOST_TOKENS = 8, 512
 FEATURE_PAUSE = 0.05
+# A server is wide if a full batch gives this many times the tokens a second of a single request.
+WIDE_GAIN = 6
+LONGEST_STEADY_REPLY = 1024
 CHECKED_SHARE = 1 / 8  # Logprobs cost both sides time, so only these replies have a reference.
 
 
@@ -26,6 +30,9 @@ CHECKED_SHARE = 1 / 8  # Logprobs cost both sides time, so only these replies ha
 class Capacity:
     clients: int = 1
     tokens_a_second: float = 0
+
+    def is_wide(self, profile: Profile) -> bool:
+        return 0 < WIDE_GAIN * (profile.decode_rate or 0) <= self.tokens_a_second
 
     @property
     def reply_tokens(self) -> int:
@@ -82,3 +89,22 @@ def background(plan: Plan, capacity: Capacity, pool: PromptPool) -> list[Session
 
     every = 4 if capacity.clients > 16 else 2
     return [(client if (n + 1) % every else with_features)(n) for n in range(capacity.clients)]
+
+
+def steady(
+    plan: Plan, capacity: Capacity, pool: PromptPool, number: int, seconds: float
+) -> Session:
+    """One client of a batch that stays full for `seconds`, with hardly a prefill to slow it.
+
+    Its replies are sized to end with that time, so that the batch does not thin out slowly.
+    """
+    rng, rate = Random(f"{plan.seed}/steady/{number}"), capacity.tokens_a_second / capacity.clients
+    while (tokens := int(min(LONGEST_STEADY_REPLY, rate * seconds))) >= LEAST_TOKENS:
+        if rng.random() < CHECKED_SHARE:
+            request = replace(pool.draw(), tag=NEIGHBOUR)
+        else:
+            request = _filler(plan, rng, tokens)
+        reply = yield request
+        if reply.outcome is not Outcome.COMPLETED or not reply.chunk_ms:
+            return
+        seconds -= max(1, reply.chunk_ms[-1]) / 1000

@@ -13,6 +13,7 @@ from repro.workloads.kit import probes
 from repro.workloads.plan import Plan, Session, Waves
 
 OVERFILL = 1.3
+HELD_SHARE = 0.88  # Of that text, this share is in the requests with long replies.
 # A wave may cost this much prefill, or a tenth of the soak's age if that is more.
 PREFILL_SECONDS = 4
 # A wave may cost this many times more, if that is what it takes to overfill the cache.
@@ -62,21 +63,26 @@ def waves(plan: Plan) -> Waves:
 
 
 def _overfill(plan: Plan, rng: Random, total: float) -> list[Session]:
-    """The first reply must still be running when the last prompt has been prefilled."""
-    profile = plan.profile
-    clients = max(3, math.ceil(total / min(0.45 * plan.context, 4096)))
-    clients = plan.at_once(min(clients, profile.batch_limit or USUAL_LIMIT))
+    """Long replies alone overfill the cache, since a server only preempts those that grow in it.
+
+    The first of them must still be running when the last prompt has been prefilled. A few short
+    requests arrive while the others hold the cache.
+    """
+    profile, held = plan.profile, total * HELD_SHARE
+    holders = max(2, math.ceil(held / min(0.45 * plan.context, 4096)))
+    holders = plan.at_once(min(holders, profile.batch_limit or USUAL_LIMIT))
+    clients = plan.at_once(holders + max(1, holders // 6))
     steps = total / (profile.prefill_chunk or USUAL_CHUNK)
     tokens = max(REPLY_TOKENS // (3 if plan.slow else 1), int(OVERFILL * TOKENS_A_STEP * steps))
-    each = min(LONGEST_SHARE * plan.context / 1.1, total / clients)
+    each = min(LONGEST_SHARE * plan.context / 1.1, held / holders)
     shared = probes.prose(profile, rng, 1.1 * each)
     sessions = []
     for client in range(clients):
         length = each * rng.uniform(0.9, 1.1)
         own, request = min(length, OPENING_TOKENS), None
-        if client % 3 == 2:  # This one arrives last, while the others hold the cache.
+        if client >= holders and (client - holders) % 2 == 0:
             request = replace(probes.recall(profile, rng, "pressure", own), wait=0.05)
-        elif client % 6 == 4:
+        elif client >= holders:
             request = pairs.request_with_one_of(plan, rng, by_name(), own)
         if request is None:
             request = probes.long_reply(

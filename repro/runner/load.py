@@ -1,6 +1,7 @@
 """Runs the workloads side by side, over a background that keeps the server busy."""
 
 import asyncio
+from itertools import count
 
 from msgspec.structs import replace
 
@@ -22,6 +23,9 @@ QUIET_TOKENS = 200
 LEAST_SHARE, MOST_SHARE, LATE_SHARE, EARLY_SECONDS = 0.25, 0.75, 0.6, 300
 SHORTEST, LONGEST = 3.0, 20.0  # In seconds. Canaries and controls have to wait for a stretch's end.
 LEAST_TOKENS = 500
+# The short requests of the workloads halve a wide server's throughput. So they join only this
+# share of each stretch, and the batch then decodes at full speed.
+MIXED_SHARE = 0.25
 # The arms of an experiment get the same load, whatever their speed. So does a soak of fewer tokens
 # than this, which a large server would spend on the measuring alone.
 FEW_TOKENS = 500_000
@@ -42,11 +46,18 @@ class Load:
         self._quiet_seconds = self._owed = 0.0
 
     @property
+    def is_wide(self) -> bool:
+        profile = self._driver.executor.profile
+        return not self._is_fixed and bool(self._capacity and self._capacity.is_wide(profile))
+
+    @property
     def share(self) -> float:
         if LOAD not in self._run.workloads:
             return 0
         if self._is_fixed:
             return LEAST_SHARE
+        if self.is_wide:
+            return MOST_SHARE
         least = LEAST_SHARE if self._quiet_seconds < EARLY_SECONDS else LATE_SHARE
         spare = 1 - QUIET_TOKENS / (self._driver.executor.profile.decode_rate or 1)
         return min(MOST_SHARE, max(least, spare))
@@ -70,22 +81,18 @@ class Load:
         if seconds < SHORTEST or tokens < LEAST_TOKENS or not go_on():
             return False
         began, generated = driver.budget_clock(), driver.executor.generated
-        before = self.seconds, self.tokens
 
-        def within_stretch() -> bool:
-            self.seconds = before[0] + driver.budget_clock() - began
-            self.tokens = before[1] + driver.executor.generated - generated
-            return (
-                self.seconds < before[0] + seconds and self.tokens < before[1] + tokens and go_on()
-            )
+        def has_tokens() -> bool:
+            return driver.executor.generated < generated + tokens and go_on()
 
         try:
-            await self._stretch(within_stretch, go_on)
+            await self._stretch(began, seconds, has_tokens, go_on)
         finally:
-            within_stretch()
+            self.seconds += driver.budget_clock() - began
+            self.tokens += driver.executor.generated - generated
         return True
 
-    async def _stretch(self, within_stretch: GoOn, go_on: GoOn) -> None:
+    async def _stretch(self, began: float, seconds: float, has_tokens: GoOn, go_on: GoOn) -> None:
         self._stretches += 1
         driver, plan = self._driver, self._preflight.plan(self._stretches)
         self._run.emit(PhaseBegan("load, with the workloads side by side", workload=LOAD.name))
@@ -104,15 +111,29 @@ class Load:
             for each in load.background(plan, self._capacity, self._pool[1])
         ]
 
+        capacity, pool = self._capacity, self._pool[1]
+        mixed_until = began + seconds * (MIXED_SHARE if self.is_wide else 1)
+
+        def is_mixed() -> bool:
+            return driver.budget_clock() < mixed_until and has_tokens()
+
+        async def run_background(number: int, state: SessionState) -> None:
+            await driver.advance(state, is_mixed)
+            if self.is_wide:
+                left = began + seconds - driver.budget_clock()
+                session = load.steady(plan, capacity, pool, number, left)
+                await driver.advance(
+                    SessionState(LOAD.name, session, None, clients, gate), has_tokens
+                )
+
         async def run_beside(cursor: WorkloadCursor) -> None:
             cursor.begin_pass(self._plan_beside)
-            while within_stretch() and (sessions := cursor.open_sessions()):
+            while is_mixed() and (sessions := cursor.open_sessions()):
                 for state in sessions:
                     state.gate, state.concurrency = gate, clients
-                await gather(driver.advance(state, within_stretch) for state in sessions)
+                await gather(driver.advance(state, is_mixed) for state in sessions)
 
-        beside = map(run_beside, self._beside)
-        await gather([*beside, *(driver.advance(state, within_stretch) for state in background)])
+        await gather([*map(run_beside, self._beside), *map(run_background, count(), background)])
 
     def _plan_beside(self, number: int) -> Plan:
         """Its requests are small, since the stretch's end has to wait for each of them."""

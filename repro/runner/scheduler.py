@@ -26,9 +26,8 @@ from repro.workloads.kit import probes
 FIRST_ROUND, SHORTEST_ROUND, LONGEST_ROUND = 60.0, 20.0, 600.0
 LONGEST_TURN = 60.0  # Canaries are only sent between turns, so a turn must not be too long.
 LEAST_SHARE = 0.7
-FITTING = (
-    0.9  # First turns plan for this share of the time that is left, as each overruns a little.
-)
+# First turns plan for this share of the time that is left, as each overruns a little.
+FITTING = 0.9
 CANARY_SHARE = 0.08  # Canaries take at most this share of the run's time.
 CANARY_GAP = 1.0
 AFTERMATH_SECONDS = 1.0  # A server may die of a request just after it has answered.
@@ -159,8 +158,8 @@ class WorkloadScheduler(TrafficSource):
             await self._run.wait(AFTERMATH_SECONDS, self._stop_policy.pending)
 
     async def _send_load(self) -> None:
-        # The other workloads can only use the features once those have been tried.
-        waiting = any(each.workload.urgent and not each.passes for each in self._turns)
+        # Even a short soak must get through its first round.
+        waiting = self._rounds == 1 and bool(self._turns)
         if await self._load.catch_up(self._now, self._generated, self.goes_on, waiting):
             self.last_useful_boot = self._executor.boot
             await self._send_controls()
@@ -203,7 +202,10 @@ class WorkloadScheduler(TrafficSource):
 
     async def _take_turn(self, cursor: WorkloadCursor) -> None:
         """Gives the workload its share of the rest of the round, but not much less than usual."""
-        weight = cursor.workload.weight
+        workload = cursor.workload
+        if self._rounds == 1 and self._load.is_wide and workload.under_load and not workload.quiet:
+            return  # It runs under the load, and its own turn would leave most of the server idle.
+        weight = workload.weight
         share = weight / (weight + sum(other.workload.weight for other in self._turns))
         least = LEAST_SHARE * weight / sum(other.workload.weight for other in self._cursors)
         nows = self._now, self._generated
@@ -217,7 +219,7 @@ class WorkloadScheduler(TrafficSource):
             seconds = min(seconds, self._now + FITTING * share * left)
         if not (cursor.passes or self._options.matched):
             most = FIRST_TURN_SHARE * (self._options.duration or float("inf"))
-            seconds = max(seconds, self._now + min(cursor.workload.first_turn, most))
+            seconds = max(seconds, self._now + min(workload.first_turn, most))
         seconds = min(seconds, self._now + LONGEST_TURN) - cursor.debt * (len(self._cursors) > 1)
         if seconds <= self._now:
             cursor.debt = self._now - seconds

@@ -9,7 +9,9 @@ from repro.core.profile import Profile
 from repro.core.record import Record
 from repro.core.request import CANARY
 from repro.workloads import pressure
+from repro.workloads.catalogue import MIX
 from repro.workloads.plan import Plan
+from tests.support import api_server
 from tests.support.api_server import SLOTS, ApiServer, WireTransport
 from tests.support.silent_faults import server
 from tests.support.virtual_soak import soaked
@@ -58,3 +60,13 @@ def test_pressure_says_what_it_would_take():
     assert pressure.shortfall(profile, tried=True) is None
     profile.batch_limit = 8
     assert "cannot be filled by 8 requests" in pressure.shortfall(profile, tried=True)
+
+
+@pytest.mark.nightly
+def test_a_wide_server_is_kept_busy_by_the_whole_mix(tmp_path, monkeypatch):
+    monkeypatch.setattr(api_server, "SLOTS", 16)
+    model = server(ApiServer, seconds_a_token=lambda *_: 0.004)
+    soaked(partial(WireTransport, model), tmp_path, duration=120)
+    sent = list(exchanges_to_resend(Record(tmp_path)))
+    assert sum(each.reply.generated for each in sent) > 120 * 16 / 0.004 / 2
+    assert {each.workload for each in sent} >= {workload.name for workload in MIX}
