@@ -24,8 +24,9 @@ from repro.analysis.wording import format_duration
 from repro.core.options import Options, SetupError
 from repro.core.record import BOOTS, JOURNAL, SERVER_LOG, write_json
 from repro.experiments import folders
+from repro.experiments.cluster import read_inputs
 from repro.experiments.jobs import Job, JobResult
-from repro.experiments.pool import BootPool, Say, open_pool, read_inputs
+from repro.experiments.pool import BootPool, Say, open_pool
 from repro.experiments.verdicts import journal as journals
 from repro.experiments.verdicts.experiment import Experiment
 from repro.experiments.verdicts.journal import PILOT, BootEntry, Journal
@@ -206,7 +207,7 @@ class Driver:
         return f"about {format_duration(math.ceil(boots / self.pool.width) * seconds)}"
 
 
-def _asked(options: Options, own: dict[str, Any]) -> dict[str, Any]:
+def binding_options(options: Options, own: dict[str, Any]) -> dict[str, Any]:
     asked = {
         name: value
         for name, value in msgspec.to_builtins(public(options)).items()
@@ -232,7 +233,7 @@ def opened(command: str, options: Options, own: dict[str, Any]) -> Iterator[Expe
         command=command,
         started_at=datetime.now().astimezone().isoformat(timespec="seconds"),
         seed=random.randrange(1_000_000) if options.seed is None else options.seed,
-        options=_asked(options, own),
+        options=binding_options(options, own),
     )
     folder = Path(options.out) if options.out else new_folder(command)
     with folders.locked(folder):

@@ -54,7 +54,7 @@ def locked(folder: Path) -> Iterator[None]:
 def begin(path: Path, fresh: object) -> None:
     """Writes the file that marks a folder as ours, unless it already exists."""
     if not os.path.lexists(path):
-        _require_only(path.parent, [path.name])
+        require_only(path.parent, [path.name])
         write_json(path, fresh)
 
 
@@ -71,7 +71,7 @@ def require_same(
 
 def move_run_aside(folder: Path) -> Path:
     """Moves the run's files into a new folder next to this one, and returns it."""
-    _require_only(folder, RUN_FILES)
+    require_only(folder, RUN_FILES)
     whole = folder.resolve()
     names = (whole.with_name(f"{whole.name}.{number}") for number in count(1))
     aside = next(name for name in names if not os.path.lexists(name))
@@ -82,7 +82,7 @@ def move_run_aside(folder: Path) -> Path:
     return aside
 
 
-def _require_only(folder: Path, names: Collection[str]) -> None:
+def require_only(folder: Path, names: Collection[str]) -> None:
     """Refuses a folder that holds anything but these files and their half-written drafts."""
     if any(re.sub(r"^\.(.+)\.\d+$", r"\1", path.name) not in names for path in folder.iterdir()):
         raise RecordError(f"{folder} holds other things. Give --out a new or empty folder.")

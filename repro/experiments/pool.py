@@ -2,12 +2,9 @@
 
 import contextlib
 import dataclasses
-import importlib.util
-import logging
 import os
 import secrets
 import shutil
-import socket
 import tempfile
 import time
 import zlib
@@ -18,15 +15,11 @@ from dataclasses import dataclass, field
 from itertools import count
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
-from msgspec.structs import replace
-
-from repro import __version__
-from repro.core.options import Options, SetupError
+from repro.core.options import SetupError
+from repro.experiments.cluster import CORES, Origin, connect
 from repro.experiments.folders import RUN_FILES
 from repro.experiments.jobs import Job, JobResult, LostError, run_here
-from repro.runner import host
 
 Say = Callable[[str], None]
 MayStart = Callable[[Job], bool]
@@ -83,13 +76,6 @@ class LocalPool(BootPool):
         shutil.rmtree(self._worktree_dir, ignore_errors=True)
 
 
-def read_inputs(options: Options) -> dict[str, bytes]:
-    own = [name for name in options.workload if name.endswith(".py")]
-    names = filter(None, [options.trace, options.prompts, *options.check, *own])
-    return {name: Path(name).read_bytes() for name in names}
-
-
-CORES = 2  # A boot takes one core for the server and one for its harness.
 DISTRUST_SECONDS = 60  # Ray lists a dead node as alive for a while.
 VACANCY_SECONDS = 300  # With no node left, we wait this long for one to come back.
 
@@ -112,15 +98,13 @@ class RayPool(BootPool):
         self, folder: Path, say: Say, address: str, gpus: int | None, one_a_node: bool
     ) -> None:
         super().__init__(folder, say)
-        if importlib.util.find_spec("ray") is None:
-            raise SetupError("--ray needs Ray. Install it: pip install 'ray>=2.40'")
         self._one_a_node, self._experiment = one_a_node, secrets.token_hex(8)
         self._environment = dict(os.environ) if address == "local" else None
         self._nodes: dict[str, Node] = {}
         self._tasks: dict[Any, tuple[Job, Node]] = {}
         self._teams: Counter[str] = Counter()  # How many teams each node has been given.
         with contextlib.ExitStack() as stack:
-            self._ray = _connect(address, stack)
+            self._ray = connect(address, stack)
             has_gpus = self._ray.cluster_resources().get("GPU", 0) >= 1
             self._gpus = int(has_gpus) if gpus is None else gpus
             if not self._survey():
@@ -187,10 +171,7 @@ class RayPool(BootPool):
                 self._start(job, node)
 
     def _start(self, job: Job, node: Node) -> None:
-        inputs = read_inputs(job.options)
-        sent = RemoteJob(
-            job, __version__, self._experiment, str(Path.cwd()), inputs, self._environment
-        )
+        sent = RemoteJob(job, self._experiment, Origin.here(job.options, self._environment))
         task = self._task(run_on_node, node, num_cpus=node.cores, num_gpus=self._gpus)
         self._tasks[task.remote(sent)] = job, node
         node.running += 1
@@ -225,55 +206,13 @@ def _hand_back(node: Node, waiting: deque[Job]) -> None:
     node.waiting.clear()
 
 
-def _connect(address: str, stack: contextlib.ExitStack) -> Any:
-    if address == "local":
-        address = stack.enter_context(local_cluster(**_this_machine())).address
-    else:
-        here = address != "auto" and host.is_loopback(address.rpartition("//")[2])
-        os.environ.update(NO_REPORTS | (NO_PROBE if here else {}))
-    import ray
-
-    try:
-        ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
-    except (ConnectionError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
-        raise SetupError(f"Cannot join the Ray cluster at {address}: {error}") from error
-    stack.callback(ray.shutdown)
-    return ray
-
-
-def _this_machine() -> dict[str, int]:
-    return {"num_cpus": len(os.sched_getaffinity(0)), "num_gpus": host.visible_gpus()}
-
-
-DEVICES = "CUDA_VISIBLE_DEVICES"
-
-
 @dataclass(frozen=True)
 class RemoteJob:
     """A job, with all that a node needs in order to run it."""
 
     job: Job
-    version: str
     experiment: str  # It names the node's folder of worktrees.
-    directory: str
-    inputs: dict[str, bytes]  # The user's files, by the paths in the options.
-    environment: dict[str, str] | None  # If given, it replaces the node's own.
-
-
-def _with_inputs(options: Options, inputs: dict[str, bytes], folder: Path) -> Options:
-    placed = {}
-    for number, (name, data) in enumerate(inputs.items()):
-        path = folder / str(number) / Path(name).name
-        path.parent.mkdir()
-        path.write_bytes(data)
-        placed[name] = str(path)
-    return replace(
-        options,
-        trace=options.trace and placed[options.trace],
-        prompts=options.prompts and placed[options.prompts],
-        check=tuple(placed[name] for name in options.check),
-        workload=tuple(placed.get(name, name) for name in options.workload),
-    )
+    origin: Origin
 
 
 def _worktree_dir(experiment: str) -> Path:
@@ -282,20 +221,7 @@ def _worktree_dir(experiment: str) -> Path:
 
 def run_on_node(sent: RemoteJob) -> tuple[JobResult, dict[str, bytes]]:
     """Runs one boot on a Ray node, and returns the files of its folder, compressed."""
-    if sent.version != __version__:
-        raise SetupError(
-            f"{socket.gethostname()} has repro {__version__}, and this machine {sent.version}."
-        )
-    with contextlib.suppress(OSError):  # If the nodes share this folder, relative commands work.
-        os.chdir(sent.directory)
-    environment = dict(sent.environment or os.environ)
-    with tempfile.TemporaryDirectory(prefix="repro-boot-") as scratch:
-        options = _with_inputs(sent.job.options, sent.inputs, Path(scratch))
-        # Ray granted us these GPUs. The node's others belong to other boots.
-        if DEVICES in os.environ:
-            environment[DEVICES] = os.environ[DEVICES]
-            granted = tuple(filter(None, os.environ[DEVICES].split(",")))
-            options = replace(options, gpus=granted or options.gpus)
+    with sent.origin.on_this_node(sent.job.options) as (options, environment, scratch):
         job, folder = dataclasses.replace(sent.job, options=options), Path(scratch, "run")
         done = run_here(job, folder, _worktree_dir(sent.experiment), environment)
         present = [name for name in RUN_FILES if (folder / name).exists()]
@@ -310,38 +236,6 @@ def unpack(files: dict[str, bytes], folder: Path) -> None:
 
 def remove_worktrees(experiment: str) -> None:
     shutil.rmtree(_worktree_dir(experiment), ignore_errors=True)
-
-
-LOOPBACK = "127.0.0.1"
-NO_REPORTS = {
-    "RAY_USAGE_STATS_ENABLED": "0",
-    "RAY_USAGE_STATS_REPORT_URL": f"http://{LOOPBACK}:9/",
-}
-NO_PROBE = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}  # Ray reads this when it is imported.
-LOCAL_NODE = {"node_ip_address": LOOPBACK, "include_dashboard": False}
-
-
-@contextlib.contextmanager
-def local_cluster(**head: Any) -> Iterator[Any]:
-    """Starts a Ray cluster that contacts no other machine, and yields its `Cluster` object.
-
-    Left alone, Ray probes an outside address to learn its own, asks for cloud metadata and sends a
-    usage report, even with its statistics off. The variables that prevent this stay set until the
-    cluster ends.
-    """
-    # TMPDIR may be too long a path for Ray's sockets.
-    with tempfile.TemporaryDirectory(prefix="ray-", dir="/tmp", ignore_cleanup_errors=True) as home:
-        # With this file present, Ray does not ask for cloud metadata.
-        Path(home, "ray_bootstrap_config.yaml").write_text("{}")
-        with mock.patch.dict(os.environ, NO_REPORTS | NO_PROBE, HOME=home, RAY_TMPDIR=home):
-            from ray.cluster_utils import Cluster
-
-            cluster = Cluster()
-            try:
-                cluster.add_node(**LOCAL_NODE, **head)
-                yield cluster
-            finally:
-                cluster.shutdown()
 
 
 def open_pool(

@@ -196,7 +196,7 @@ def trial_of(record: Record, summary: Summary) -> Trial:
     return Trial(
         folder=str(record.folder),
         verdict=verdict if summary.ready or faults else UNREADY,
-        sentence=summary.sentence + ("" if summary.exposure.boots else _last_words(record)),
+        sentence=summary.sentence + ("" if summary.exposure.boots else last_words(record)),
         seed=info.seed,
         whole=whole,
         faults=faults,
@@ -229,7 +229,7 @@ def start_up(record: Record) -> float:
     return next((e.t - record.info.origin for e in record.events() if isinstance(e, Ready)), 0)
 
 
-def _last_words(record: Record) -> str:
+def last_words(record: Record) -> str:
     """Quotes why a server never came up: its log's root cause, last error or last line."""
     log, reader, error, last = record.folder / SERVER_LOG, FatalReader(), "", ""
     if log.is_symlink() or not log.is_file():
