@@ -38,7 +38,7 @@ SGLANG = f"{SERVERS}/engines/sglang-server.sh {{port}}"
 BUGS = (
     Bug("llama-16104", llama(6441, "varied", f"-c 4096 --jinja {TOOLS}"), "`error:` field"),
     Bug("llama-17118", llama(6999, "varied", "-c 2048"), "^crash:.*pos_min"),
-    Bug("llama-19051", llama(7700, "varied", "-c 8192 -np 1"), ":awkward schemas"),
+    Bug("llama-19051", llama(7700, "varied", "-c 8192 -np 1"), ":escapes in a schema"),
     Bug(
         "llama-21233",
         llama(8224, "llama", f"-c 8192 -np 1 --spec-type ngram-map-k4v {NGRAMS}"),

@@ -162,11 +162,16 @@ class Conformance(Check):
         """A trial's requests that use the feature, and are not only there for comparison."""
         feature = used_in(seen[0].request)[0]
         plain, used = planning.trial_arguments(feature, self.profile, seen[0].request.code_word)
-        added = {name for each in used for name in each["body"]} - plain["body"].keys()
+        usual = plain["body"]
+        changed = {
+            name for each in used for name, v in each["body"].items() if v != usual.get(name)
+        }
+        telling = changed - usual.keys() or changed
 
         def uses_it(exchange: Exchange) -> bool:
             body = as_sent(exchange.request, self.profile)["body"]
-            return bool(added & body.keys()) if added else body != plain["body"]
+            differing = {name for name, value in body.items() if value != usual.get(name)}
+            return bool(differing & telling if telling else differing)
 
         left = [each for each in seen if each.reply.outcome is Outcome.CANCELLED]
         return left or [each for each in seen if each.completed and uses_it(each)] or seen

@@ -131,6 +131,10 @@ class Errors(ReplyCheck):
     )
     needs_traffic = False
 
+    def __init__(self, info: RunInfo) -> None:
+        super().__init__(info)
+        self._by_opening: dict[str, str] = {}  # The first signature that began with these words.
+
     def boot(self) -> None:
         self._accepted = AcceptedRequests()
         self._outages = Outages(only_client=not self.info.options.url)
@@ -186,7 +190,13 @@ class Errors(ReplyCheck):
             return None
         words, cause = failure
         why = "".join(f" ({text})" for text in explain_error(cause))
-        return words + why, generalise(cause)
+        return words + why, self._signature(generalise(cause))
+
+    def _signature(self, said: str) -> str:
+        """An error that only quotes data after its opening words is known by those words."""
+        opening, colon, _ = said.partition(": ")
+        first = self._by_opening.setdefault(opening, said) if colon and " " in opening else said
+        return first if f"{opening}: …" in (first, said) else said
 
     @classmethod
     def reproduction(cls, fault: RecordedFault) -> Reproduction:

@@ -49,6 +49,11 @@ async def find_other_draw(server: Server) -> str | None:
     return None
 
 
+def _is_seeded(seed: object) -> bool:
+    """To vLLM, -1 asks for a random seed. So does any number with its last 32 bits to llama.cpp."""
+    return isinstance(seed, int) and seed % 2**32 != 2**32 - 1
+
+
 class SeededSampling(Check):
     name = "divergence/seed"
     kind = Divergence.kind
@@ -69,7 +74,7 @@ class SeededSampling(Check):
             return
         if exchange.parent and exchange.parent.key == exchange.key and exchange.parent.alone:
             earlier = exchange.parent  # Without a cold switch, it was cached alike.
-        if earlier and "seed" in request.params:
+        if earlier and _is_seeded(request.params.get("seed")):
             self._crowded |= exchange.foreign_traffic
             split = self._add_pair(exchange, earlier)
             # With speculative decoding, a batch may use the random numbers differently. So at least

@@ -21,6 +21,7 @@ from repro.core.request import LENGTH_FIELDS, Json, choice_count
 MAX_REPLY_BYTES, MAX_PAGE_BYTES, MAX_REFUSAL_BYTES = 256 << 20, 8 << 20, 1 << 16
 # A reply's size limit is the sum of these three parts.
 BASE_BYTES, BYTES_PER_REQUEST_BYTE, BYTES_PER_TOKEN = 1 << 20, 16, 4 << 10
+SCORED_PROMPT = 64  # A prompt that comes back with its logprobs counts this many times its size.
 UNCOUNTED_TOKENS = 1 << 16  # Of reasoning, which some servers do not hold to the limit.
 KEPT_CHARS = 1 << 14  # Of a reply without end.
 DEAD, NO_ANSWER = 0, -1  # Statuses of `get`: refused or dropped, and timed out or unroutable.
@@ -215,9 +216,9 @@ class Client:
         limit = max(n if isinstance(n := body.get(key), int) else 0 for key in LENGTH_FIELDS)
         data, failure = msgspec.json.encode(body), None
         reader = ReplyReader(endpoints.for_route(route), reply)
-        generation = Generation(
-            reader, max(0, limit) * bounded, len(data), chunks, choice_count(body)
-        )
+        scored = body.get("echo") or body.get("prompt_logprobs") is not None
+        asked = len(data) * (SCORED_PROMPT if scored else 1)
+        generation = Generation(reader, max(0, limit) * bounded, asked, chunks, choice_count(body))
         self._open.add(generation)
         try:
             async with self.transport.request(route, data) as response:

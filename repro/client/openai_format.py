@@ -97,6 +97,7 @@ class Chunk(TypedDict, total=False):
     timings: Timings | None
     error: Any
     object: str | None
+    type: str | None
 
 
 def messages_for(request: Request, profile: Profile) -> list[Json]:

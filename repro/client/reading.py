@@ -53,7 +53,8 @@ def error_message(body: bytes) -> str:
 
 
 def is_error(chunk: Json) -> bool:
-    return bool(chunk.get("error")) or "error" in (chunk.get("object"), chunk.get("type"))
+    named = chunk.get("object") == "error" or str(chunk.get("type")).endswith("error")
+    return named or bool(chunk.get("error"))
 
 
 class ReplyReader:

@@ -13,6 +13,7 @@ CANARY = "canary"  # It is sent alone throughout a boot, and compared with its f
 PARITY = "parity"  # It is sent alone, and compared with the same request in other boots.
 STALL = "stall"  # It is a long prompt, or a reply that decodes while one is admitted.
 NEIGHBOUR = "neighbour"  # It is a plain request that runs beside one with features.
+VARIED = "varied"  # It has valid but made-up values, so its reply may rightly be odd.
 STILL_THERE = "still_there"  # It asks, after a fault, whether the server still serves.
 
 # The record gives these as the workload of the requests that the harness sends for its own ends.

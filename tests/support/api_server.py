@@ -45,7 +45,9 @@ def example_of(schema, root, depth=0):
         return {name: example_of(schema["properties"][name], root) for name in schema["required"]}
     if schema["type"] == "array":
         return [example_of(schema["items"], root)] * schema.get("minItems", 0)
-    return {"string": "AB-1", "integer": 3, "boolean": True, "null": None}[schema["type"]]
+    if schema["type"] == "integer":
+        return schema.get("minimum", min(3, schema.get("maximum", 3)))
+    return {"string": "AB-1", "boolean": True, "null": None}[schema["type"]]
 
 
 def text_of(content):

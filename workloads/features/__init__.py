@@ -4,7 +4,7 @@ import pkgutil
 from functools import cache
 from importlib import import_module
 
-from repro.core.request import Request
+from repro.core.request import VARIED, Request
 from repro.workloads.features.feature import Feature
 
 
@@ -27,4 +27,4 @@ def used_in(request: Request) -> list[Feature]:
 
 
 def is_steered(request: Request) -> bool:
-    return any(feature.steers for feature in used_in(request))
+    return request.tag == VARIED or any(feature.steers for feature in used_in(request))

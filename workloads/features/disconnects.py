@@ -16,7 +16,7 @@ from repro.workloads.kit import probes
 # The request that is left would run for about the first time, and must for the second.
 WORK_SECONDS, LEAST_WORK_SECONDS = 10, 6
 NOTICE_SECONDS = 4.5  # SGLang looks for a whole reply's closed connection every 4 seconds.
-PAUSE_SECONDS = 0.25
+PAUSE_SECONDS, SETTLING_SECONDS = 0.25, 2.5
 COUNTERS, LEAST_GAIN = ("steps", "generated_tokens"), 3  # Our own probe adds one or two.
 MOST_SLOTS = 16  # Without metrics every slot has to be filled, which only works for so many.
 
@@ -45,7 +45,9 @@ def try_leaving(plain: Json, used: list[Json]) -> Trial:
     idle = yield probe
     usual, seen = seconds_of(idle), "running" in idle.metrics
     allowed = NOTICE_SECONDS + 5 * usual
-    for _ in range(2):
+    for again in (False, True):
+        if again:  # The first request may still run, and would then hold up the second's probes.
+            yield dict(probe, wait=SETTLING_SECONDS)
         leave = (
             {"chunks": 1}
             if used[0]["body"].get("stream")

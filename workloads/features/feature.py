@@ -53,7 +53,7 @@ class Feature:
     raw: bool = False  # It is added to a raw completion, and not to a chat.
     needs: str = ""  # It is only tried once this other feature works.
     risk: Risk = Risk.NONE
-    lethal: bool = False  # It is known to kill some servers, so it waits for a round's end.
+    lethal: bool = False  # It is known to kill some servers, so it comes late in a round.
     # The API promises its effect. Otherwise a server may ignore it, and that is no fault.
     promised: bool = True
     refusal: str = ""  # A 5xx that matches this pattern is an honest refusal too.

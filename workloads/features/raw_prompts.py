@@ -23,6 +23,8 @@ def echoes(body: Json, reply: Reply) -> str | None:
     prompt = body.get("prompt")
     if not (body.get("echo") and isinstance(prompt, str) and reply.finish_reason):
         return None
+    if body.get("return_token_ids"):
+        return None  # vLLM then echoes the prompt as ids, and leaves its text out on purpose.
     if all(prompt.strip() in choice.text for choice in reply.choices):
         return ""
     return f"With `echo`, a reply does not hold its prompt: {reply.text!r:.80}"

@@ -8,11 +8,19 @@ from repro.core.reply import Reply
 from repro.core.request import Json, Request
 from repro.workloads.features.feature import Feature, Group, Risk, Ways, in_chats
 from repro.workloads.features.json_prefix import misfit
-from repro.workloads.features.trial import REFUSED, WORKS, Trial, accepts_each, repeats_its_input
+from repro.workloads.features.trial import (
+    REFUSED,
+    WORKS,
+    Trial,
+    accepts_each,
+    may_stop_early,
+    repeats_its_input,
+)
 from repro.workloads.kit import probes
 from repro.workloads.kit.probes import answer_of
 
 TOKENS = 24
+AWKWARD = "awkward schemas"
 IMPOSSIBLE = "impossible_schema"  # No reply is held to a schema of this name.
 
 
@@ -32,11 +40,13 @@ SCHEMAS = (
 )
 # These are valid, but beyond some grammar compilers.
 AWKWARD_SCHEMAS = (
-    _object(a={"type": "string", "pattern": r"^\d\-\w\!$"}),
+    _object(a={"type": "string", "format": "uuid"}, b={"type": "string", "maxLength": 3}),
     _object(
         a={"type": "array", "items": {"type": "number", "multipleOf": 0.5}, "uniqueItems": True}
     ),
 )
+# A pattern has escapes that a grammar's own syntax lacks.
+ESCAPING_SCHEMAS = (_object(a={"type": "string", "pattern": r"^\d\-\w\!$"}),)
 # No grammar expresses the first, and the others are ordinary mistakes.
 IMPOSSIBLE_SCHEMAS = (
     _object(a={"type": "string", "pattern": "^(?=a)[a-c]{2}$"}),
@@ -62,7 +72,7 @@ def misfit_of(body: Json, reply: Reply, schema: object) -> str | None:
     verdict = None
     for choice in (each for each in reply.choices if not each.declined):
         if (answer := answer_of(choice)) and choice.finish_reason in ("stop", "length", None):
-            cut = choice.finish_reason != "stop" or bool(body.get("stop"))
+            cut = choice.finish_reason != "stop" or may_stop_early(body)
             if wrong := misfit(answer, schema, cut):
                 return f"A reply is not the JSON that was asked for, as {wrong}: {answer!r:.100}"
             verdict = ""
@@ -90,7 +100,7 @@ def try_impossible(plain: Json, used: list[Json]) -> Trial:
     return WORKS, f"each gets an answer such as {grounds}" if status == REFUSED else grounds
 
 
-def _in_format(request: Request, shape: Json) -> Request:
+def in_format(request: Request, shape: Json) -> Request:
     # OpenAI refuses JSON mode unless a message mentions JSON.
     asked = probes.with_text(request, f"{probes.text_of(request)} Answer in JSON.")
     longer = replace(asked, max_tokens=request.max_tokens + TOKENS * (request.max_tokens > 5))
@@ -99,7 +109,7 @@ def _in_format(request: Request, shape: Json) -> Request:
 
 def _with_forced_length(request: Request) -> Request:
     shape = {"type": "json_schema", "json_schema": {"name": "reply", "schema": SCHEMAS[2]}}
-    asked = _in_format(request, shape)
+    asked = in_format(request, shape)
     return probes.with_params(asked, {"min_tokens": asked.max_tokens})
 
 
@@ -108,7 +118,7 @@ def _with_schemas(schemas: tuple[Json, ...], name: str = "reply") -> Ways:
         {"type": "json_schema", "json_schema": {"name": name, "strict": True, "schema": schema}}
         for schema in schemas
     )
-    return in_chats(*(partial(_in_format, shape=shape) for shape in shapes))
+    return in_chats(*(partial(in_format, shape=shape) for shape in shapes))
 
 
 _structured = partial(
@@ -116,15 +126,25 @@ _structured = partial(
 )
 FEATURES = (
     _structured(
-        "JSON mode", ways=in_chats(partial(_in_format, shape={"type": "json_object"})), rule=is_json
+        "JSON mode", ways=in_chats(partial(in_format, shape={"type": "json_object"})), rule=is_json
     ),
     _structured("JSON schema", ways=_with_schemas(SCHEMAS), rule=fits_its_schema),
     _structured(
-        "awkward schemas",
+        AWKWARD,
         ways=_with_schemas(AWKWARD_SCHEMAS),
         rule=fits_its_schema,
         needs="JSON schema",
         risk=Risk.STRESS,
+        refusal=COMPILER_REFUSAL,
+    ),
+    _structured(
+        "escapes in a schema",
+        ways=_with_schemas(ESCAPING_SCHEMAS),
+        rule=fits_its_schema,
+        needs="JSON schema",
+        risk=Risk.STRESS,
+        lethal=True,
+        combines=False,
         refusal=COMPILER_REFUSAL,
     ),
     _structured(

@@ -19,6 +19,7 @@ from repro.workloads.features.trial import (
     Trial,
     changed,
     limited,
+    may_stop_early,
     whole,
 )
 from repro.workloads.kit import probes
@@ -105,7 +106,7 @@ def has_whole_calls(body: Json, reply: Reply) -> str | None:
     ):
         return None
     # OpenAI itself ends a forced call with `stop`.
-    forced = body.get("tool_choice") not in (None, "auto") or "stop" in body
+    forced = body.get("tool_choice") not in (None, "auto") or may_stop_early(body)
     cut = 0 < reply_limit(body) <= (reply.completion_tokens or 0) and not reply.other_choices
     if cut and reply.finish_reason == "tool_calls" and reply.tool_calls:
         arguments = reply.tool_calls[-1].arguments
@@ -122,7 +123,7 @@ def calls_nothing(body: Json, reply: Reply) -> str | None:
 
 def calls_as_told(body: Json, reply: Reply, name: str | None) -> str | None:
     """A call that was cut short may have been dropped, or left as text."""
-    if reply.finish_reason not in ("stop", "tool_calls") or "stop" in body:
+    if reply.finish_reason not in ("stop", "tool_calls") or may_stop_early(body):
         return None
     if reply.declined:
         return None

@@ -53,6 +53,11 @@ def with_logprobs(request: Json, count: int) -> Json:
     return changed(request, logprobs=True, top_logprobs=count)
 
 
+def may_stop_early(body: Json) -> bool:
+    """Whether a reply may rightly end with `stop` in the middle of what it says."""
+    return bool(body.get("stop") or body.get("stop_token_ids"))
+
+
 def repeats_its_input(body: Json) -> bool:
     """Whether a reply may rightly begin with text that it did not generate."""
     last = (body.get("messages") or [{}])[-1]

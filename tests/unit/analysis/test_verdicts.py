@@ -8,6 +8,7 @@ import pytest
 from repro.analysis.check_runner import CheckRunner
 from repro.analysis.checks.base import Check
 from repro.analysis.checks.registry import CHECKS
+from repro.analysis.checks.replies import Errors
 from repro.analysis.faults.location import boundaries
 from repro.analysis.privacy import Redactor
 from repro.analysis.report import build
@@ -339,6 +340,20 @@ def test_endless_errors_are_all_counted_and_few_are_held(judged):
 )  # fmt: skip
 def test_ids_and_data_are_no_part_of_a_signature_and_names_are(one, other, same):
     assert (generalise(f"{one} failed") == generalise(f"{other} failed")) == same
+
+
+@pytest.mark.parametrize(
+    ("one", "other", "same"),
+    [
+        ("Invalid diff: 'Ab c' is not found", "Invalid diff: there are fewer calls", True),
+        ("Invalid diff: there are fewer calls", "Invalid diff: 'Ab c' is not found", True),
+        ("Internal error: no index", "Internal error: no memory", False),
+    ],
+)
+def test_an_error_that_only_quotes_data_is_known_by_its_opening_words(one, other, same):
+    check = Errors(RunInfo(version="", command="soak", started_at="", origin=0))
+    replies = (Reply(outcome=Outcome.ERROR, status=500, error=said) for said in (one, other))
+    assert (len({check.judge(Request(max_tokens=1), each)[1] for each in replies}) == 1) == same
 
 
 def test_a_check_that_throws_is_unknown_and_the_others_go_on():

@@ -94,6 +94,14 @@ def test_each_choice_has_its_own_allowance(choices, endless):
     assert ("without end" in (reply.malformed or "")) == endless
 
 
+@pytest.mark.parametrize(("echo", "endless"), [(False, True), (True, False)])
+def test_a_prompt_that_is_echoed_with_logprobs_has_its_own_allowance(echo, endless):
+    scores = b'data: {"choices": [], "scores": "%s"}\n\n' % (b"b" * 2000)
+    body = {"max_tokens": 1, "prompt": " the" * 2000, "echo": echo}
+    reply, _ = uvloop.run(exchange([OK, b"\r\n", scores * 1000, BODY], body=body))
+    assert ("without end" in (reply.malformed or "")) == endless
+
+
 def test_a_redirect_is_named_without_its_secrets():
     head = b"HTTP/1.1 308 Go\r\nLocation: https://me:pw@llm.example/v1?token=t\r\n\r\n"
     assert uvloop.run(exchange([head]))[0].error == "it redirects to https://llm.example/v1"

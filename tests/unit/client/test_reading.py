@@ -27,6 +27,13 @@ def read(body, cuts=()):
     return reader.reply
 
 
+def test_a_bare_error_object_in_a_stream_is_an_error():
+    reply = read(
+        event(delta={"content": "a"}) + 'data: {"message": "No.", "type": "server_error"}\n\n'
+    )
+    assert (reply.outcome, reply.error, reply.malformed) == (Outcome.ERROR, "No.", None)
+
+
 STREAM = (
     ": keep-alive\n\nevent: ping\ndata: 12:00:01\n\n"
     + event(delta={"role": "assistant", "content": None})

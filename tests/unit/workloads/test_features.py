@@ -72,7 +72,7 @@ def test_a_healthy_server_is_clean_and_each_row_has_its_grounds(tmp_path):
     assert summary.verdict == "clean"
     others = {name: status for name, status in statuses(summary).items() if status != "works"}
     assert others == {
-        **dict.fromkeys(("unload", "awkward schemas"), "refused"),
+        **dict.fromkeys(("unload", "awkward schemas", "escapes in a schema"), "refused"),
         **dict.fromkeys(("min_tokens", "ignore_eos", "reasoning", "save and restore"), "untested"),
         "logprob bytes": "untested",
         **dict.fromkeys(("several models", "several models in the cache key"), "untested"),
@@ -80,6 +80,13 @@ def test_a_healthy_server_is_clean_and_each_row_has_its_grounds(tmp_path):
     assert all(row.detail or row.status == "works" for row in summary.features)
     row = next(row for row in summary.features if row.name == "logit_bias")
     assert json.loads(shlex.split(row.command)[-1]) == row.body and "logit_bias" in row.body
+
+
+def test_the_request_to_paste_uses_the_feature_even_if_it_adds_no_field(tmp_path):
+    summary = judged(tmp_path, {"understand": lambda s, route, body: body | {"temperature": 0}})
+    assert (
+        next(row for row in summary.features if row.name == "temperature").body["temperature"] > 0
+    )
 
 
 @pytest.mark.long
