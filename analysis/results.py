@@ -189,6 +189,7 @@ class RequiredFeatures(Struct, kw_only=True):
     boots: int  # The boots of the server with nothing switched off.
     faulted: int
     features: list[FeatureResult]
+    by_script: bool = False  # Each boot was sent the reproducer, and not a soak's traffic.
 
     def having(self, verdict: str) -> list[FeatureResult]:
         return [need for need in self.features if need.verdict == verdict]

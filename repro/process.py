@@ -231,11 +231,12 @@ def run_module(
     *,
     stdin: bytes = b"",
     stdout: Stream = DEVNULL,
+    must_end: Callable[[], bool] = lambda: False,
 ) -> tuple[int, str]:
     """Runs one of our own modules, and returns its exit status and the end of its error output.
 
-    If we are interrupted or killed, it gets one SIGTERM and time to stop its server in good order.
-    With `stdout=PIPE`, its ordinary output is returned as well.
+    If we are interrupted or killed, or once it `must_end`, it gets one SIGTERM and time to stop its
+    server in good order. With `stdout=PIPE`, its ordinary output is returned as well.
     """
     lines = deque[bytes](maxlen=OUTPUT_LINES)
 
@@ -255,9 +256,10 @@ def run_module(
         # A thread goes on reading while the child is being stopped, so that it never blocks.
         reader = threading.Thread(target=read, args=(child.output,), daemon=True)
         reader.start()
-        status = child.wait()
+        while (status := child.wait(0.2)) is None and not must_end():
+            pass
     reader.join()
-    assert status is not None
+    status = -signal.SIGTERM if status is None else status
     return status, b"".join(lines).decode(errors="replace").strip()
 
 

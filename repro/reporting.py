@@ -23,9 +23,10 @@ def judge(record: Record, also: Callable[[Item], None] = lambda _: None) -> Summ
     summary = summarise(record, also)
     if (record.folder / BASELINE).exists():
         baseline.hold_against(record, summary)
-    if needs := required_features_in(record.folder):
+    shrink = state.read(record.folder)
+    if needs := required_features_in(record.folder) or (shrink and shrink.flags):
         summary.needs, summary.workaround = needs, needs.workaround
-    if shrink := state.read(record.folder):
+    if shrink:
         summary.shrink = describe.summary_of(shrink)
         # If `shrink` was last run on another fault, the flags' result is not about that one.
         if summary.needs and summary.needs.fault != shrink.signature:

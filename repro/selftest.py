@@ -21,15 +21,12 @@ from repro.experiments.verdicts.journal import Name
 from repro.experiments.verdicts.trials import start_up
 from repro.process import run_module
 from repro.reporting import load
-from repro.shrink import history, script, state
-from repro.shrink.shrinker import goal_for
-from repro.shrink.target import ShrinkTarget
+from repro.shrink.rerun import Rerun
 
 SCORECARD = "scorecard.json"
 # A defect must be found on this share of its seeds, and its reproducer must fail on this share of
 # its boots. The value is a judgement, which allows a race one miss in five.
 FOUND_SHARE = 0.8
-HEALTHY_RUN_SECONDS = 1800  # A reproducer may take this long on the engine without the defect.
 
 
 @dataclass(frozen=True)
@@ -130,13 +127,7 @@ def _shrink(run: Path) -> None:
 
 
 def _status_of_reproducer(record: Record, summary: Summary, options: Options) -> int | None:
-    """The script is written anew from its trace, as nothing in a run folder is executed."""
-    fault, saved = summary.followed, state.read(record.folder)
-    assert saved and saved.reproducer
-    goal = goal_for(record, fault, history.before(record, fault), options)
-    source = script.render(saved.reproducer.trace, goal, saved.reproducer.rounds)
-    with contextlib.closing(ShrinkTarget(options, "", goal.profile, False)) as target:
-        return target.try_script(source, goal, True, HEALTHY_RUN_SECONDS).status
+    return Rerun(record, summary.followed).until_it_fails(options, 1)[0].status
 
 
 def _score(case: Scenario, seed: int, out: Path) -> Score:

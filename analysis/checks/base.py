@@ -1,7 +1,7 @@
 """What a check is given and what it returns."""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum, StrEnum, auto
 from typing import ClassVar, TypeVar
@@ -110,6 +110,8 @@ class Check:
         self.info = info
         self.profile, self.moment = Profile(), Moment()  # The runner keeps both up to date.
         self.peers: Sequence[Check] = ()  # All checks of the run.
+        # It is told the subject, the name and the size of each deviation that the check measures.
+        self.on_nearness: Callable[[Check, Exchange, str, float], None] = lambda *_: None
         self.findings: list[Finding] = []
         self.follow_ups = FollowUpQueue()
         self._followed: set[str] = set()

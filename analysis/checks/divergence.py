@@ -190,6 +190,7 @@ class Divergence(Check):
         cached = kind is ComparisonKind.DECODE and bool(reference.reply.cached_tokens)
         if (diff := noise.read(kind, subject.key, start, positions, not cached)) is None:
             return
+        self.on_nearness(self, subject, kind, diff.peak)
         suspect = noise.may_stand_out(diff)
         stale = reference is subject.first_run and kind not in (
             ComparisonKind.LAST_RUN,

@@ -113,9 +113,9 @@ def templates(mask: Masker) -> Environment:
     return environment
 
 
-def _link(folder: str) -> Markup:
-    """Returns a relative link to a run's page. Masking would break it, so it is not masked."""
-    return Markup(f"./{quote(folder, errors='replace')}/{REPORT}")
+def _link(folder: str, name: str = REPORT) -> Markup:
+    """Returns a relative link to a run's file. Masking would break it, so it is not masked."""
+    return Markup(f"./{quote(folder, errors='replace')}/{name}")
 
 
 def _token(text: str) -> str:

@@ -9,6 +9,7 @@ import click
 from repro import __version__
 from repro.cli.diagnose import doctor, scan
 from repro.cli.experiments import ab, bisect
+from repro.cli.hunt import hunt
 from repro.cli.report import report
 from repro.cli.reproduce import explain, replay, shrink
 from repro.cli.selftest import selftest
@@ -45,6 +46,7 @@ def _in_one_line() -> Iterator[None]:
     cls=OneLineErrors,
     commands=[
         soak,
+        hunt,
         explain,
         ab,
         bisect,

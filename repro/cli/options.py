@@ -270,12 +270,29 @@ EXPLAIN = [
     Grouped(BUDGET, "--out", "A folder for the run. Given again, it resumes.  [default: under "
             "runs/]", type=UserPath(file_okay=False)),
 ]
+VARY = Grouped(ARMS, "--vary", "A further change for a hunt to try, beside the server's usual "
+               "ones: flags, after any NAME=VALUE variables. May be repeated.", multiple=True,
+               metavar="ARM")
+HUNT = [
+    VARY,
+    Grouped(BOOTS, "--workers", "Run this many servers at once on this machine.  [default: 1]",
+            type=click.IntRange(1, 256), metavar="N"),
+    Grouped(BUDGET, "--duration", "Begin nothing after this long, such as 8h. Earlier runs in "
+            "the same --out count.  [default: until Ctrl-C]", type=values.DURATION),
+    Grouped(BUDGET, "--out", "The hunt's folder. Given again, it resumes.  [default: under runs/]",
+            type=UserPath(file_okay=False)),
+    Grouped(TRAFFIC, "--corpus", "Begin with the cases of this earlier hunt. May be repeated.",
+            type=UserPath(file_okay=False, exists=True, path_type=Path), multiple=True,
+            metavar="HUNT"),
+]
 JUNIT = Grouped(VERDICT, "--junit", "Also write the verdict and the checks to this file, as JUnit "
                 "XML.", type=UserPath(dir_okay=False, path_type=Path), expose_value=False,
                 callback=note_junit)
 # fmt: on
 
-CONFIG = config_option([*OPTIONS, *MANY_BOOTS, *CLUSTER, *AB, *BISECT, *REPLAY, *EXPLAIN, JUNIT])
+CONFIG = config_option(
+    [*OPTIONS, *MANY_BOOTS, *CLUSTER, *AB, *BISECT, *REPLAY, *EXPLAIN, *HUNT, JUNIT]
+)
 
 
 def shared(names: Collection[str] | None = None) -> list[click.Parameter]:
@@ -288,6 +305,11 @@ def for_many_boots(own: list[Grouped]) -> list[click.Parameter]:
 
 def for_explain() -> list[click.Parameter]:
     return _with(EXPLAIN, {"keep_going", "baseline"})
+
+
+def for_hunt() -> list[click.Parameter]:
+    parameters = _with([*HUNT, *CLUSTER], {"keep_going", "baseline", "fault", "require", "tokens"})
+    return [parameter for parameter in parameters if parameter is not JUNIT]
 
 
 def from_a_record(own: list[Grouped]) -> list[click.Parameter]:

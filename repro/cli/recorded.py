@@ -11,8 +11,10 @@ from pathlib import Path
 from typing import Any
 
 import click
+import msgspec
 from msgspec.structs import replace
 
+from repro.analysis.faults.incidents import matches
 from repro.analysis.faults.listing import Fault
 from repro.analysis.privacy import is_redacted
 from repro.analysis.privacy.recording import RedactedRecord
@@ -31,6 +33,7 @@ from repro.core.record import (
     Record,
     RecordError,
 )
+from repro.hunt.journal import Finding, Journal
 from repro.shrink import history
 from repro.shrink.state import ISSUE, SCRIPT, SHRINK
 
@@ -69,9 +72,24 @@ def replay_of_ticket(path: Path, given: dict[str, Any]) -> Options:
     return replace(options, ticket=str(path), defect=defects, seed=0)
 
 
+def findings_of(journal: Journal, patterns: Sequence[str]) -> list[Finding]:
+    confirmed = journal.having("confirmed")
+    return [each for each in confirmed if not patterns or matches(each.fault.signature, patterns)]
+
+
+def options_for_hunt(journal: Journal, given: dict[str, Any]) -> Options:
+    try:
+        return _options_after(msgspec.convert(journal.options, Options), given)
+    except msgspec.ValidationError as error:
+        raise RecordError(f"That hunt's options are damaged: {error}.") from error
+
+
 def options_for(record: Record, given: dict[str, Any]) -> Options:
+    return _options_after(record.info.options, given)
+
+
+def _options_after(was: Options, given: dict[str, Any]) -> Options:
     options, _ = split(given)
-    was = record.info.options
     unset = (name for name in CARRIED if getattr(options, name) in (None, ()))
     options = replace(options, **{name: getattr(was, name) for name in unset})
     if fields := [k for k, v in (options.extra_body or {}).items() if is_redacted(str(v))]:

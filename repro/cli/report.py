@@ -4,6 +4,7 @@ from pathlib import Path
 
 import click
 
+from repro.cli import hunt
 from repro.cli.options import JUNIT
 from repro.cli.verdicts import conclude, conclude_experiment, failing_clearly
 
@@ -31,11 +32,14 @@ def report(runs: tuple[Path, ...], fault: tuple[str, ...], out: Path | None) -> 
     from repro.experiments.verdicts.experiment import Experiment, judge_together
     from repro.experiments.verdicts.page import publish
     from repro.experiments.verdicts.trials import trial_of
+    from repro.hunt.journal import is_hunt
     from repro.reporting import judge_again
     from repro.runner.run import new_folder
 
     given = (run if run.is_dir() else run.parent for run in runs)
     folders = list({folder.resolve(): folder for folder in given}.values())
+    if len(folders) == 1 and is_hunt(folders[0]):
+        hunt.conclude(folders[0])
     experiments = [folder for folder in folders if (folder / JOURNAL).exists()]
     if len(folders) == 1 and (out or (fault and not experiments)):
         raise click.UsageError(f"{'--out' if out else '--fault'} is for a report on several runs.")

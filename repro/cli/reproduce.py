@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import click
 
+from repro.cli import hunt
 from repro.cli import options as shared
 from repro.cli.options import GroupedCommand
 from repro.cli.run_command import (
@@ -27,27 +28,38 @@ if TYPE_CHECKING:
     from repro.core.options import Options
     from repro.core.record import Record
     from repro.experiments.pool import Say
+    from repro.shrink.shrinker import Shrinker
 
 RUN = click.Path(exists=True, path_type=Path)
 BOOTS = 5
 SOAK_SHARE, FLAGS_SHARE = 1 / 3, 2 / 3  # These are shares of the time that is left of --max-time.
 
 
-@click.command(cls=GroupedCommand, params=shared.from_a_record(shared.REPLAY))
+@click.command(cls=GroupedCommand, params=shared.from_a_record([*shared.REPLAY, shared.VARY]))
 @click.argument("run", type=RUN)
 @click.argument("flags", nargs=-1, metavar="[-- SERVER FLAGS]")
-def replay(run: Path, boots: int | None, max_time: float | None, **given: Any) -> None:
+def replay(
+    run: Path, boots: int | None, max_time: float | None, vary: tuple[str, ...], **given: Any
+) -> None:
     """Send a recorded run or a ticket's request again, and say whether its fault comes back.
 
     RUN is a run folder, or a file with a curl command, a request body, a list of messages or a HAR.
+    Of a hunt's folder, each finding's reproducer is run, to see whether it is fixed.
     The embedded engine is started as it was recorded. Any other server needs --launch or --url.
     """
     from msgspec.structs import replace
 
     from repro.cli import recorded
     from repro.experiments.driver import ExecutionOptions, run_replays
+    from repro.hunt.journal import is_hunt
     from repro.runner.soak import soak
 
+    if is_hunt(run):
+        if max_time or given["rounds"] or click.get_current_context().meta.get("junit"):
+            raise click.UsageError("--max-time, --rounds and --junit do not apply to a hunt.")
+        hunt.replay(run, vary, boots, given)
+    if vary:
+        raise click.UsageError("--vary is for a hunt's folder. Put other flags after `--`.")
     with failing_clearly():
         is_run = recorded.is_run(run)
         options = (
@@ -71,19 +83,24 @@ def replay(run: Path, boots: int | None, max_time: float | None, **given: Any) -
 def shrink(run: Path, boots: int | None, max_time: float | None, **given: Any) -> None:
     """Cut a run's fault down to a small script; write reproducer.py and issue.md into RUN.
 
-    Given again, it resumes. Exits 1 with a verified reproducer, and 3 without one.
+    Of a --keep-going soak it does every fault, and the others' files go into RUN/findings. Given
+    again, it resumes. Exits 1 with a verified reproducer, and 3 without one.
     """
     from repro.cli import recorded
     from repro.core.record import RecordError
     from repro.shrink.shrinker import require_survivable
 
     with failing_clearly():
-        record, summary, fault = recorded.opened(run, given.pop("fault"))
+        record, summary, fault = recorded.opened(run, patterns := given.pop("fault"))
         if fault is None:
             raise RecordError(f"{record.folder} has no fault, so there is nothing to shrink.")
         options = recorded.options_for(record, given)
         require_survivable(options, fault)
-    verified = _shrink(record, summary, fault, options, progress_printer(), max_time, boots)
+    say, everything = progress_printer(), record.info.options.keep_going and not patterns
+    shrinker = _shrink(record, summary, fault, options, say, max_time, boots)
+    verified = not shrinker.state.obstacle
+    if everything and not shrinker.interruptions:
+        verified |= _shrink_others(record, summary, fault, options, say, max_time, boots)
     conclude(record.folder, "fault" if verified else "inconclusive")
 
 
@@ -225,8 +242,8 @@ def _shrink(
     say: "Say",
     max_time: float | None,
     boots: int | None,
-) -> bool:
-    """Shrinks the fault and writes the issue. Returns whether there is a reproducer."""
+) -> "Shrinker":
+    """Shrinks the fault and writes the issue."""
     from repro.experiments.folders import locked
     from repro.shrink.files import write_issue
     from repro.shrink.shrinker import Shrinker
@@ -237,7 +254,48 @@ def _shrink(
         on_signals(shrinker.interrupt)
         shrinker.run(max_time, boots)
         write_issue(record, summary, fault)
-    return not shrinker.state.obstacle
+    return shrinker
+
+
+def _shrink_others(
+    record: "Record",
+    summary: "Summary",
+    done: "Fault",
+    options: "Options",
+    say: "Say",
+    max_time: float | None,
+    boots: int | None,
+) -> bool:
+    """Shrinks each fault but `done` in a folder of its own. Returns whether any was verified."""
+    from repro.analysis.privacy.recording import RedactedRecord
+    from repro.core.options import SetupError
+    from repro.hunt.journal import PLACES, name_for
+    from repro.reporting import build
+    from repro.shrink import describe
+    from repro.shrink.files import copy_run
+    from repro.shrink.shrinker import require_survivable
+
+    verified = False
+    for number, fault in enumerate(summary.faults, 1):
+        if fault is done:
+            continue
+        try:
+            require_survivable(options, fault)
+        except SetupError as error:
+            say(f"`{fault.signature}` is left out. {error}")
+            continue
+        folder = record.folder / PLACES["confirmed"] / name_for(number, fault.signature)
+        with failing_clearly():
+            copy_run(record, fault, folder)
+            shrinker = _shrink(
+                RedactedRecord(folder), summary, fault, options, say, max_time, boots
+            )
+            build(folder)
+        say(f"{folder}: {describe.summary_of(shrinker.state).sentence}")
+        verified |= not shrinker.state.obstacle
+        if shrinker.interruptions:
+            break
+    return verified
 
 
 def _conclude_with_issue(record: "Record", summary: "Summary", fault: "Fault") -> NoReturn:

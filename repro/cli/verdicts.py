@@ -53,7 +53,7 @@ def table(lines: list[tuple[str, ...]]) -> None:
         click.echo(f"| {' | '.join(cells)} |")
 
 
-def _announce(verdict: str, sentence: str, details: Iterable[str]) -> None:
+def announce(verdict: str, sentence: str, details: Iterable[str]) -> None:
     click.secho(f"\n{one_line(sentence)}", fg=COLOURS[verdict], bold=True)
     for line in details:
         click.echo(f"  {one_line(line)}")
@@ -82,7 +82,7 @@ def _write_junit(
             write_whole(path, junit.render(str(context.info_name), result, verdict, lines, hosts))
 
 
-def _leave(folder: Path, status: int) -> NoReturn:
+def leave(folder: Path, status: int) -> NoReturn:
     from repro.core.record import REPORT
 
     with contextlib.suppress(OSError):
@@ -112,12 +112,12 @@ def conclude(folder: Path, verdict: str | None = None) -> NoReturn:
                 click.echo(f"  {one_line(note.text)}", err=True)
         else:
             _list_features(summary, in_full=info.options.workload == ("features",))
-            _announce(verdict, lines[0], [*lines[1:], *advised])
+            announce(verdict, lines[0], [*lines[1:], *advised])
         for title, name in (("Reproducer", SCRIPT), ("Unverified", CANDIDATE), ("Issue", ISSUE)):
             if summary.shrink and (folder / name).is_file():
                 click.echo(f"{title}: {(folder / name).resolve()}")
     _write_junit(summary, verdict, lines, hosts_of(info))
-    _leave(folder, FailureError.exit_code if unusable else STATUS[verdict])
+    leave(folder, FailureError.exit_code if unusable else STATUS[verdict])
 
 
 def _list_features(summary: "Summary", in_full: bool) -> None:
@@ -148,9 +148,9 @@ def conclude_experiment(folder: Path, result: "ExperimentSummary", advice: str =
     lines = [*filter(None, [*result.details, *found, *cautions, advice])]
     with contextlib.suppress(OSError):
         _tabulate(result)
-        _announce(result.verdict, result.sentence, lines)
+        announce(result.verdict, result.sentence, lines)
     _write_junit(result, result.verdict, [result.sentence, *lines], hosts_in(folder, result))
-    _leave(folder, STATUS[result.verdict])
+    leave(folder, STATUS[result.verdict])
 
 
 def _tabulate(result: "ExperimentSummary") -> None:

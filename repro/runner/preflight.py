@@ -38,7 +38,7 @@ class Preflight:
     def __init__(self, run: Run, driver: SessionDriver, client: Client) -> None:
         self._run, self._driver, self._executor, self._client = run, driver, driver.executor, client
         self._too_long: int | None = None  # The smallest request refused with no limit named.
-        run.on_exchange = self._observe
+        run.on_exchange.append(self._observe)
         self._greeting: Reply | None = None
         self._steps: dict[str, Step] = {}
         self._finished_steps: set[str] = set()  # The steps that have come to their end.

@@ -23,6 +23,7 @@ from repro.core.events import Abandoned, Event, Gap, Interrupted, Ready, Setting
 from repro.core.exchange import Exchange
 from repro.core.options import NO_ENGINE, Options, SetupError, engine_is_installed
 from repro.core.record import SERVER_LOG, Item, RecordError, ReplyInterpreter, RunInfo
+from repro.core.trace import Operation
 from repro.monitors import settings
 from repro.runner import host, plugins
 from repro.runner.loop_lag import LoopLagMonitor
@@ -59,9 +60,12 @@ class Run:
         listener: Listener,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        self.options, self._listener, self.clock = options, listener, clock
+        self.options, self.listeners, self.clock = options, [listener], clock
         self.interpreter = ReplyInterpreter()
-        self.on_exchange: Callable[[Exchange], None] = lambda _: None
+        self.on_exchange: list[Callable[[Exchange], None]] = []
+        self.on_log: Callable[[list[str]], None] = lambda _: None
+        # A workload's session is ended in place of sending such an operation.
+        self.avoids: Callable[[Operation], bool] = lambda _: False
         if command != "watch" and not (options.launch or options.url or engine_is_installed()):
             raise SetupError(f"{NO_ENGINE} Or name another server with --launch or --url.")
         # Files are loaded first, so that a mistake in one leaves no empty folder behind.
@@ -122,14 +126,16 @@ class Run:
         self.loop_lag.notice_stall(item.t)
         item = self.interpreter(self.recorder.add(item))
         if exchange := self.checks.feed(item):
-            self.on_exchange(exchange)
+            for observe in self.on_exchange:
+                observe(exchange)
         if isinstance(item, Event):
             self.latest[type(item)] = item
             if isinstance(item, SettingsStated):
                 self.learn(item.settings)
             elif isinstance(item, Ready):
                 self.ready_at = min(self.ready_at, item.t)
-        self._listener(item)
+        for listener in self.listeners:
+            listener(item)
         if self._user_checks:
             self._user_checks.feed(item)
             self._record_user_findings(self._user_checks)
@@ -149,6 +155,7 @@ class Run:
                 self.add(finding_event(check.findings[done]))
 
     def log(self, lines: list[str]) -> None:
+        self.on_log(lines)
         if not self.recorder.log_is_full:
             self.recorder.log(lines)
             if self.recorder.log_is_full:

@@ -1,7 +1,7 @@
 """Drives a workload's sessions: each request that one yields becomes an operation."""
 
 import asyncio
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -12,7 +12,8 @@ from repro.client.operations import operation_for
 from repro.core.options import Options
 from repro.core.record import Control
 from repro.core.reply import Outcome, Reply
-from repro.core.request import LIMIT_FIELDS, Request
+from repro.core.request import HARNESS_WORKLOADS, LIMIT_FIELDS, Request
+from repro.core.trace import Operation
 from repro.runner.executor import Conversation, Executor, GoOn
 from repro.workloads.kit.probes import RECALL_TOKENS
 
@@ -38,8 +39,13 @@ class SessionState:
 
 
 class SessionDriver:
-    def __init__(self, executor: Executor, options: Options) -> None:
-        self.executor = executor
+    def __init__(
+        self,
+        executor: Executor,
+        options: Options,
+        avoids: Callable[[Operation], bool] = lambda _: False,
+    ) -> None:
+        self.executor, self._avoids = executor, avoids
         self._max_tokens, self._matched = options.max_tokens, options.matched
         self.idled = 0.0  # The seconds for which isolated sessions have asked to wait.
         self._nominal_seconds = 0.0  # What the traffic so far would have taken the nominal server.
@@ -91,6 +97,10 @@ class SessionDriver:
         if (pause := max(request.wait, began + request.not_before - executor.clock())) > 0:
             await asyncio.sleep(pause)
         operation = operation_for(request, executor.profile, state.workload, state.control)
+        if state.workload not in HARNESS_WORKLOADS and self._avoids(operation):
+            state.done = True
+            await asyncio.sleep(0)  # An endless workload must not keep the loop to itself.
+            return
         try:
             await executor.send(operation, chat, go_on)
         finally:

@@ -73,7 +73,7 @@ class Soak:
             client, run.clock, run.record, Profile(), run.options.extra_body or {}
         )
         self._executor.boot, self._executor.seconds_lost = 0, lambda: run.loop_lag.lost
-        self._driver = SessionDriver(self._executor, run.options)
+        self._driver = SessionDriver(self._executor, run.options, run.avoids)
         self._stop_policy = StopPolicy(run)
         source = Replay if run.options.replay else WorkloadScheduler
         self._source: TrafficSource = source(

@@ -21,11 +21,13 @@ SHARES = {Priority.ROUTINE: 0.35, Priority.SUSPECT: 0.6, Priority.IMPACT: float(
 TURN_SECONDS = 3  # After this long, a follow-up lets those of other names go first.
 # The routine follow-ups of one name may take this share of the run's time, and these seconds more.
 NAME_SHARE, NAME_SECONDS = 0.04, 1.0
+# The same for suspects. A long follow-up then pauses, so that a slow server still gets its traffic.
+SUSPECT_SHARE, SUSPECT_SECONDS = 0.15, 10.0
 
 
 class Controls:
-    def __init__(self, checks: CheckRunner, driver: SessionDriver) -> None:
-        self._checks, self._driver = checks, driver
+    def __init__(self, checks: CheckRunner, driver: SessionDriver, times: float = 1) -> None:
+        self._checks, self._driver, self._name_share = checks, driver, times * NAME_SHARE
         # The time spent on the follow-ups of each name.
         self._seconds: defaultdict[str, float] = defaultdict(float)
         self._unanswered: set[Control] = set()
@@ -63,7 +65,11 @@ class Controls:
                 and not follow_up.started
                 and spent[follow_up.name]
             ):
-                within &= spent[follow_up.name] + seconds <= NAME_SHARE * elapsed + NAME_SECONDS
+                within &= (
+                    spent[follow_up.name] + seconds <= self._name_share * elapsed + NAME_SECONDS
+                )
+            if follow_up.priority is Priority.SUSPECT:
+                within &= spent[follow_up.name] <= SUSPECT_SHARE * elapsed + SUSPECT_SECONDS
             fits = follow_up.priority >= least and tokens / rate < left
             return within and fits and follow_up.control not in self._unanswered
 
@@ -90,7 +96,9 @@ class TrafficSource(ABC):
         self._run, self._options = run, run.options
         self._driver, self._executor = driver, driver.executor
         self._preflight, self._stop_policy = preflight, stop_policy
-        self._controls = Controls(run.checks, driver)
+        self._controls = Controls(
+            run.checks, driver, max((w.controls for w in run.workloads), default=1)
+        )
         self.halted = self.finished = False
         self.last_useful_boot = 0  # The last boot in which it got past the preflight.
 

@@ -236,6 +236,9 @@ class Dialect:
     # A feature of `ab --flag` maps to its switch.
     switches: Mapping[str, Switch] = field(default_factory=dict)
     side_effects: Sequence[SideEffect] = ()
+    # What a hunt varies besides those switches. A setting maps to other values of it, each as flags
+    # or variables. None may change what a right reply is, by more than rounding.
+    variants: Mapping[str, Sequence[str]] = field(default_factory=dict)
     # A setting maps to the flags that set its size, separated by spaces.
     size_flags: Mapping[str, str] = field(default_factory=dict)
 

@@ -73,6 +73,21 @@ DIALECT = Dialect(
         ),
         "cuda-graphs": Switch(off="GGML_CUDA_DISABLE_GRAPHS=1"),
     },
+    variants={
+        "drafts": [
+            f"--spec-type ngram-{kind}" for kind in ("simple", "map-k", "map-k4v", "mod", "cache")
+        ],
+        "slots": ["-np 1", "-np 3", "-np 4 -kvu"],
+        "prefill chunk": ["-b 64 -ub 16", "-b 256 -ub 256"],
+        "small cache": ["-c 2048"],
+        "context shift": ["--context-shift"],
+        "attention": ["-fa on", "-fa off"],
+        "whole window": ["--swa-full"],
+        "checkpoints": ["--ctx-checkpoints 0", "--ctx-checkpoints 2"],
+        "prompt cache": ["--cache-ram 0", "--cache-ram 1"],
+        "batching": ["--no-cont-batching"],
+        "sampling": ["--backend-sampling"],
+    },
     size_flags={"prefill_chunk": "-b --batch-size", "max_sequences": "-np --parallel"},
     settings=SettingRules(
         keys=(

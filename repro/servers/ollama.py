@@ -35,6 +35,13 @@ DIALECT = Dialect(
     front_page="Ollama is running",
     info_routes=("/api/version", "/api/ps"),
     unload=[RouteCall("/api/generate", {"keep_alive": 0})],
+    variants={
+        "slots": ["OLLAMA_NUM_PARALLEL=2", "OLLAMA_NUM_PARALLEL=4"],
+        "small cache": ["OLLAMA_CONTEXT_LENGTH=2048"],
+        "attention": ["OLLAMA_FLASH_ATTENTION=1", "OLLAMA_FLASH_ATTENTION=0"],
+        "engine": ["OLLAMA_NEW_ENGINE=1"],
+        "shared cache": ["OLLAMA_MULTIUSER_CACHE=1"],
+    },
     documented_gaps=dict.fromkeys(
         (
             "n",

@@ -59,6 +59,23 @@ DIALECT = Dialect(
         "drafts": Switch(own=r"--speculative-[\w-]+", example="--speculative-algorithm NEXTN"),
         "cuda-graphs": Switch(off="--disable-decode-cuda-graph --disable-prefill-cuda-graph"),
     },
+    variants={
+        "drafts": ["--speculative-algorithm NGRAM", "--speculative-algorithm NEXTN"],
+        "page size": ["--page-size 4", "--page-size 64"],
+        "prefill chunk": [
+            "--chunked-prefill-size 64",
+            "--chunked-prefill-size 128 --enable-mixed-chunk",
+        ],
+        "small cache": ["--context-length 1024 --max-total-tokens 2048"],
+        "batch size": ["--max-running-requests 3"],
+        "attention": ["--attention-backend triton"],
+        "scheduling": ["--schedule-policy lpm"],
+        "streaming": ["--stream-interval 4"],
+        "grammars": ["--grammar-backend llguidance"],
+        "tool calls": ["--tool-call-parser qwen"],
+        "retraction": ["SGLANG_TEST_RETRACT=1"],
+        "assertions": ["SGLANG_ENABLE_STRICT_MEM_CHECK_DURING_BUSY=1"],
+    },
     side_effects=[  # The source is SGLang's `srt/arg_groups/overrides.py`.
         SideEffect(
             "--disable-overlap-schedule",

@@ -1,5 +1,6 @@
 """vLLM and its forks."""
 
+import json
 import re
 from functools import partial
 
@@ -57,6 +58,29 @@ DIALECT = Dialect(
             "--enforce-eager", "torch.compile", r"-O0|(?:-cc|compilation-config)\.mode=(?:0|NONE)"
         )
     ],
+    variants={
+        "drafts": [
+            f"--speculative-config '{json.dumps(config)}'"
+            for config in (
+                {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 3},
+                {"method": "mtp", "num_speculative_tokens": 1},
+                {"method": "mtp", "num_speculative_tokens": 3},
+            )
+        ],
+        "block size": ["--block-size 32", "--block-size 128"],
+        "prefill chunk": [
+            "--max-num-batched-tokens 96 --max-num-seqs 8",
+            "--long-prefill-token-threshold 48",
+        ],
+        "small cache": ["--max-model-len 1024 --num-gpu-blocks-override 160"],
+        "attention": ["--attention-backend TRITON_ATTN", "--attention-backend FLEX_ATTENTION"],
+        "one cache layout": ["--disable-hybrid-kv-cache-manager"],
+        "scheduling": ["--scheduling-policy priority"],
+        "streaming": ["--stream-interval 4"],
+        "grammars": ["--structured-outputs-config.backend=guidance"],
+        "tool calls": ["--enable-auto-tool-choice --tool-call-parser hermes"],
+        "assertions": ["VLLM_RAISE_ON_LOGIT_NANS=1"],
+    },
     size_flags={
         "prefill_chunk": "--max-num-batched-tokens",
         "max_sequences": "--max-num-seqs",

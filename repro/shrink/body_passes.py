@@ -17,7 +17,7 @@ from repro.shrink import texts
 from repro.shrink.problem import Problem, ddmin, is_timed, least
 from repro.shrink.texts import Segment
 
-ESSENTIAL = ("messages", "prompt", "tools", "temperature", *LENGTH_FIELDS)
+ESSENTIAL = ("messages", "prompt", "input", "tools", "temperature", *LENGTH_FIELDS)
 # Each of these fields is only valid beside another.
 DEPENDS = {
     "stream_options": "stream",

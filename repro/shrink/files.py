@@ -1,15 +1,28 @@
 """Writes a shrink's files into the run folder, and moves aside any that the user has edited."""
 
 import contextlib
+import shutil
 from itertools import count
 from pathlib import Path
 
 from msgspec.structs import replace
 
 from repro import __version__
+from repro.analysis.faults.incidents import matches
 from repro.analysis.faults.listing import Fault
 from repro.analysis.summary import Summary
-from repro.core.record import Record, RecordError, write_json, write_whole
+from repro.core.record import (
+    EVENTS,
+    REQUESTS,
+    RUN,
+    SAMPLES,
+    SERVER_LOG,
+    Record,
+    RecordError,
+    write_json,
+    write_whole,
+)
+from repro.experiments.folders import explaining_os_errors
 from repro.experiments.verdicts.experiment import required_features_in
 from repro.shrink import flakiness, issue, script
 from repro.shrink.goal import ShrinkGoal
@@ -60,9 +73,32 @@ def keep_candidate(folder: Path, state: Shrink, goal: ShrinkGoal) -> None:
             (folder / CANDIDATE).unlink()
 
 
+def copy_run(record: Record, fault: Fault, folder: Path) -> None:
+    """Makes a run folder of its own for one of a record's faults, since a folder holds one shrink.
+
+    The large files never change, so the copies share them on the disk.
+    """
+    ignore = tuple(
+        each for each in record.info.options.ignore if not matches(fault.signature, [each])
+    )
+    with explaining_os_errors():
+        folder.mkdir(parents=True, exist_ok=True)
+        for name in (REQUESTS, EVENTS, SAMPLES, SERVER_LOG):
+            source, copy = record.folder / name, folder / name
+            if source.is_file() and not copy.exists():
+                try:
+                    copy.hardlink_to(source)
+                except OSError:  # Some file systems have no links.
+                    shutil.copyfile(source, copy)
+    write_json(
+        folder / RUN, replace(record.info, options=replace(record.info.options, ignore=ignore))
+    )
+
+
 def write_issue(record: Record, summary: Summary, fault: Fault) -> None:
     """`summary` may be older than the boots of `explain`: a long record is slow to read again."""
-    state, needs = state_for(record.folder, fault), required_features_in(record.folder)
+    state = state_for(record.folder, fault)
+    needs = required_features_in(record.folder) or state.flags
     summary = replace(summary, needs=needs, workaround=needs.workaround if needs else None)
     text = issue.render(record, summary, fault, state)
     keep(record.folder, ISSUE, text, state)

@@ -125,6 +125,8 @@ def _title(write: Writer, fault: Fault, found: Reproducer | None, info: RunInfo)
     logged = fault.summary.partition(LOGGED)[2]
     if fault.kind == "error" and (answered := ANSWERED.match(fault.summary)):
         logged = answered[1]
+    elif fault.kind in ("conformance", "protocol"):
+        logged = fault.signature.partition(":")[2]
     cause = re.sub(r"^\S*/([\w.-]+:\d+:)", r"\1", write.masked(logged))[:TITLE_CHARS]
     when = ""
     if found:
@@ -219,14 +221,15 @@ def _what_matters(write: Writer, summary: Summary, fault: Fault, shrink: Shrink)
             (
                 write.sentence(need.how),
                 f"{need.faulted} of {need.boots}"
-                + f", in {need.tokens:,} tokens" * (need.boots > 0 == need.faulted),
+                + f", in {need.tokens:,} tokens" * (need.tokens > 0 == need.faulted),
                 write.sentence(
                     f"{need.feature_words}: {need.verdict}" + f"; {need.note}" * bool(need.note)
                 ),
             )
             for need in needs.features
         ]
-        yield "Fresh boots under mixed traffic, with one thing changed at a time:"
+        traffic = "the script" if needs.by_script else "mixed traffic"
+        yield f"Fresh boots under {traffic}, with one thing changed at a time:"
         yield write.table([("Server", "Boots with the fault", "Finding"), *rows])
     else:
         yield "No server flag was varied."

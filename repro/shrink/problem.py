@@ -10,6 +10,7 @@ from repro.shrink import texts
 from repro.shrink.goal import ShrinkGoal
 
 T = TypeVar("T")
+SCHEMA_FIELDS = ("response_format", "tools", "text")
 
 
 class Problem(Protocol):
@@ -45,6 +46,7 @@ def complexity(trace: Trace) -> tuple[int, ...]:
         sum(map(len, said)),
         sum(body.get("temperature") != 0 for body in bodies),
         sum(map(len, bodies)) + sum(each.cold + each.notes.watched for each in operations),
+        sum(len(key_of(body.get(name))) for body in bodies for name in SCHEMA_FIELDS),
         sum(reply_limit(each.body) for each in operations),
     )
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 from msgspec.structs import replace
 
 from repro.core.trace import Trace
-from repro.shrink import body_passes, flakiness, traffic_passes
+from repro.shrink import body_passes, flakiness, schema_pass, traffic_passes
 from repro.shrink.attempts import BUDGET_ATTEMPTS, Attempts
 from repro.shrink.candidates import Candidate
 from repro.shrink.problem import Problem, complexity, digest, is_timed, least
@@ -31,6 +31,7 @@ PASSES: tuple[Callable[[Problem], None], ...] = (
     body_passes.less_text,
     body_passes.no_sampling,
     body_passes.fewer_fields,
+    schema_pass.smaller_schemas,
     body_passes.fewer_tokens,
 )
 FEW_REQUESTS, BURST, UNROLLED = 8, 5, 3

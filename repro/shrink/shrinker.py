@@ -40,8 +40,9 @@ MORE_ROUNDS = 4  # After a miss, the script is tried with this many times the ro
 
 
 class Verification:
-    def __init__(self, attempts: Attempts, boots: int | None) -> None:
+    def __init__(self, attempts: Attempts, boots: int | None, may_overrun: bool = False) -> None:
         self._attempts, self._goal, self._asked = attempts, attempts.goal, boots
+        self._may_overrun = may_overrun
 
     def _each(self, best: BestCase) -> float:
         waited = self._goal.reproduction.extra_seconds
@@ -78,7 +79,8 @@ class Verification:
         return most if len(most.hits) >= min(2, most.tries) else None
 
     def _is_late(self, best: BestCase) -> bool:
-        return self._attempts.has_max_time and self._attempts.left < self._each(best)
+        limited = self._attempts.has_max_time and not self._may_overrun
+        return limited and self._attempts.left < self._each(best)
 
     def _verify(self, best: BestCase, rounds: int, until_a_miss: bool) -> Reproducer:
         attempts, goal, trace = self._attempts, self._goal, best.trace
@@ -156,7 +158,7 @@ class Shrinker:
         self._profile = record.info.profile or Profile()
         self._target: ShrinkTarget | None = None
         self.state = self._resumed()
-        self._interruptions = 0
+        self.interruptions = 0
 
     def _resumed(self) -> Shrink:
         state = files.state_for(self._record.folder, self._fault)
@@ -169,11 +171,12 @@ class Shrinker:
         return state
 
     def interrupt(self) -> None:
-        self._interruptions += 1
+        self.interruptions += 1
         if self._target:
             self._target.interrupt()
 
-    def run(self, max_time: float | None, boots: int | None) -> None:
+    def run(self, max_time: float | None, boots: int | None, may_overrun: bool = False) -> None:
+        """With `may_overrun`, the verification gets all of its boots even after `max_time`."""
         record, fault, state = self._record, self._fault, self.state
         past = history.before(record, fault)
         past = [each for each in past if may_resend(each.request, self._profile, self._options)]
@@ -188,11 +191,11 @@ class Shrinker:
         candidates = InitialCandidates(past, fault, goal, public_fields(self._options))
         lasting_harm = is_lasting(fault)
         self._target = ShrinkTarget(self._options, fault.signature, self._profile, lasting_harm)
-        self._target.interruptions = self._interruptions
+        self._target.interruptions = self.interruptions
         attempts = Attempts(self._target, goal, max_time)
         with contextlib.closing(self._target):
             try:
-                self._shrink(attempts, candidates, Verification(attempts, boots))
+                self._shrink(attempts, candidates, Verification(attempts, boots, may_overrun))
             except StoppedError:
                 state.obstacle = "It was interrupted. The same command resumes it."
             finally:

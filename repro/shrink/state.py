@@ -8,6 +8,7 @@ import msgspec
 from msgspec import Meta, Struct, field
 from msgspec.structs import replace
 
+from repro.analysis.results import RequiredFeatures
 from repro.core.record import FORMAT, RecordError, read_versioned
 from repro.core.request import CHAT, COMPLETIONS, Json
 from repro.core.trace import Disconnect, Notes, Operation, Start, Trace, key_of
@@ -88,6 +89,7 @@ class Shrink(Struct, kw_only=True):
     rejected: list[str] = []  # The digests of the candidates that did not show the fault.
     finished: bool = False  # No pass can make `best` simpler.
     reproducer: Reproducer | None = None
+    flags: RequiredFeatures | None = None  # A hunt has run the reproducer under other flags.
     obstacle: str = ""  # Why the last shrink did not end in a reproducer.
     seconds: float = 0
     tries: int = 0

@@ -36,7 +36,9 @@ def rewritten(body: Json, edit: Callable[[str], str]) -> Json:
             return value | {k: within(value[k]) for k in ("content", "text") if k in value}
         return edit(value) if isinstance(value, str) else value
 
-    return body | {name: within(body[name]) for name in ("messages", "prompt") if name in body}
+    return body | {
+        name: within(body[name]) for name in ("messages", "prompt", "input") if name in body
+    }
 
 
 def runs(text: str) -> list[tuple[str, int]]:

@@ -10,7 +10,8 @@ from pathlib import Path
 
 import psutil
 
-from repro.experiments.pool import LOCAL_NODE, local_cluster
+from repro.experiments.cluster import LOCAL_NODE, local_cluster
+from repro.hunt import journal
 from tests.support.experiments import boots_done
 from tests.support.running import all_gone, repro, until
 
@@ -24,6 +25,10 @@ def serving(raylet):
     return None
 
 
+def is_under_way(out):
+    return len(journal.read(out).boots) >= 2 if journal.is_hunt(out) else boots_done(out) >= 3
+
+
 def main(out, *arguments):
     assert [name for _, name in socket.if_nameindex() if psutil.net_if_stats()[name].isup] == ["lo"]
     small = {"num_cpus": 1, "num_gpus": 0, "object_store_memory": 100 * 2**20}
@@ -31,7 +36,7 @@ def main(out, *arguments):
         node = cluster.add_node(**LOCAL_NODE, **small)
         raylet = psutil.Process(node.all_processes["raylet"][0].process.pid)
         with repro(*arguments, "--out", out, "--ray", cluster.address) as process:
-            until(lambda: boots_done(Path(out)) >= 3, process)
+            until(lambda: is_under_way(Path(out)), process)
             tree = until(lambda: serving(raylet), process)
             cluster.remove_node(node, allow_graceful=False)
             print(process.communicate(timeout=240)[0])

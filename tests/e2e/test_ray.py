@@ -6,8 +6,10 @@ from pathlib import Path
 
 import pytest
 
+from repro.hunt.seeds import seeds
 from tests.support.experiments import LAUNCH, tally
 from tests.support.running import finish, started
+from tests.support.shrinking import launch
 
 ISOLATED = (
     "unshare",
@@ -41,3 +43,15 @@ def test_a_cluster_that_loses_a_node_finishes_the_experiment(isolated, tmp_path)
     assert firsts[0][0] != firsts[0][1] or firsts[1][0] != firsts[1][1]
     runs = [tmp_path / run["folder"] for arm in summary["arms"] for run in arm["runs"]]
     assert all((run / "report.html").exists() and (run / "server.log").exists() for run in runs)
+
+
+@pytest.mark.nightly
+def test_a_hunt_on_two_nodes_has_one_corpus_and_outlives_the_loss_of_one(isolated, tmp_path):
+    given = ("hunt", *launch("hunted"), "--ignore", "conformance", "--duration", "200s")
+    with isolated("-m", "tests.e2e.losing_a_node", tmp_path, *given, "--seed", 0) as process:
+        status, summary, output = finish(process, tmp_path, 400)
+    assert "A worker was lost" in output and "Boot 2 explores" in output.partition("Boot 1 ran")[0]
+    assert "Boot" in output.partition("A worker was lost")[2]
+    signatures = [fault["signature"] for fault in summary["faults"]]
+    assert status == 1 and sum("the bias has no table" in each for each in signatures) == 1
+    assert summary["corpus"] > len(list(seeds()))

@@ -121,3 +121,15 @@ def test_an_interrupted_shrink_keeps_its_best_and_resumes_and_loses_no_edit(tmp_
     assert status == 3 and "time was up before the crash came back" in output
     assert "From an earlier shrink" in output
     assert (tmp_path / "reproducer.py").read_text() == script
+
+
+@pytest.mark.long
+def test_every_fault_of_a_soak_that_kept_going_gets_a_reproducer(tmp_path):
+    given = ("--keep-going", "--workload", "revisit", "--duration", "40s")
+    _, summary, _ = soak(tmp_path, *launch("two bugs"), *given)
+    assert len(summary["faults"]) == 2
+    status, _, output = command("shrink", tmp_path, *launch("two bugs"), "--boots", 1, timeout=600)
+    (other,) = (tmp_path / "findings").iterdir()
+    issues = [(folder / "issue.md").read_text().partition("\n")[0] for folder in (tmp_path, other)]
+    assert status == 1 and {"too long" in title for title in issues} == {True, False}, output
+    assert (status_on(other, "two bugs"), status_on(other, "healthy")) == (1, 0)

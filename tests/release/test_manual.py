@@ -116,6 +116,8 @@ EXPECTED = [
     Expected("ab .*--flag", 1, tells_the_arms_apart, "--seed 0 --tokens 600 --boots 5"),
     # One boot for each arm shows that the arms were set up, and is too few for a verdict.
     Expected("ab .*--b ", 3, crashes_in_arm_b, "--seed 0 --tokens 600 --boots 1"),
+    Expected("hunt .*--vary", 1, finds("crash"), "--seed 0 --duration 200s --ignore conformance"),
+    Expected("hunt", 0, is_clean, "--seed 0 --duration 30s --ignore conformance"),
     Expected("report", 0, pools_the_runs, ""),
     Expected("soak --defect unbounded-state-copy", 1, finds("crash"), "--seed 0 --tokens 20k"),
     Expected("soak --defect uncontained", 1, finds("crash", "error"), "--seed 0 --tokens 20k"),
@@ -169,7 +171,7 @@ def furnish(folder):
 @pytest.mark.parametrize(("page", "command"), SHOWN)
 def test_a_command_parses(tmp_path, monkeypatch, page, command):
     furnish(tmp_path)
-    for name in EARLIER_RUNS:
+    for name in (*EARLIER_RUNS, "hunts/vllm"):
         (tmp_path / name).mkdir(parents=True)
     monkeypatch.chdir(tmp_path)
     name, *words = shlex.split(re.sub(r"^(.*\| )?repro ", "", command))
@@ -181,7 +183,7 @@ def adapted(command, port):
     name, command = command.split()[1], re.sub(r"localhost:\d+", f"localhost:{port}", command)
     options, dashes, flags = command.partition(" -- ")
     options = re.sub(r"--gpus [\d,]+", "--gpus 0000:3b:00", options)  # An index needs a real GPU.
-    if name in ("soak", "explain", "ab", "watch", "report"):
+    if name in ("soak", "explain", "ab", "watch", "report", "hunt"):
         options += " --out out"
     added = expected_of(command).options
     return f"{options} {added}{dashes}{flags}", "RUN" if name == "shrink" else "out"

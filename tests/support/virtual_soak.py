@@ -19,7 +19,7 @@ async def fake_boot(run, client, number, too_late):
     run.emit(Stopping(""))
 
 
-def soaked(client_for, folder, **given):
+def soaked(client_for, folder, prepare=lambda run: None, **given):
     """`client_for` takes the loop, and returns the transport to the simulated server."""
     target = {} if "url" in given else {"launch": "never run {port}"}
     options = Options(**{"out": str(folder), "seed": 1, **target, **given})
@@ -28,6 +28,7 @@ def soaked(client_for, folder, **given):
         contextlib.closing(VirtualLoop()) as loop,
     ):
         run = Run("soak", options, lambda _: None, loop.clock)
+        prepare(run)
         with contextlib.closing(run.recorder):
             loop.run_until_complete(soak.Soak(run, client_for(loop)).one_boot())
     return run

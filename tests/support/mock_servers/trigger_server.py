@@ -16,6 +16,8 @@ HOSTILE = (
     "\x1b[31m\x1b]0;title\x07 \u202e{{ 7*7 }} [a](http://example.invalid) @someone | /home/login/x"
 )
 KEY = "s3cret-key-of-the-test"
+# Only a hunt's mutants send these fields.
+UNUSUAL = {"suffix", "best_of", "prompt_logprobs", "truncate_prompt_tokens", "skip_special_tokens"}
 port, mode, *flags = sys.argv[1:] if __name__ == "__main__" else (0, "")
 seen, lock = {"tokens": 0, "open": 0, "prompts": []}, threading.Lock()
 
@@ -66,7 +68,15 @@ class Handler(BaseHTTPRequestHandler):
             die("the prompt is too short")
         if mode == "two bugs" and len(said[-1]) > 1000:
             die("the prompt is too long")
-        if mode == "repeat" and "--enable-reuse" in flags and seen["prompts"][-1:] == [said]:
+        if mode == "hunted" and "logit_bias" in body:
+            die("the bias has no table")
+        if mode == "hunted" and UNUSUAL & body.keys():
+            die("that field was never finished")
+        if (
+            mode in ("repeat", "hunted")
+            and "--enable-reuse" in flags
+            and seen["prompts"][-1:] == [said]
+        ):
             die("the slot cannot be rolled back")
         seen["prompts"].append(said)
         if mode == "hostile" and "invoice" in prompt and len(prompt) > 700:
@@ -111,5 +121,7 @@ class Handler(BaseHTTPRequestHandler):
 
 
 if __name__ == "__main__":
+    if "--broken" in flags:
+        sys.exit("Error: there is no flag --broken.")
     ThreadingHTTPServer.request_queue_size = 256
     ThreadingHTTPServer(("127.0.0.1", int(port)), Handler).serve_forever()

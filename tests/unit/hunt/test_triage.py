@@ -1,0 +1,110 @@
+"""Which faults are new, which findings are one bug, and what the summary then says."""
+
+import pytest
+
+from repro.core.request import CHAT
+from repro.core.trace import Disconnect, Operation, Trace
+from repro.hunt import summary, traits, triage
+from repro.hunt.corpus import Corpus
+from repro.hunt.journal import Boot, name_for
+from tests.unit.hunt.findings import fault, finding, journal_with
+
+PREFIX, SCHEMA = ["a shared prefix"], ["`response_format`"]
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "trigger", "more", "merged"),
+    [
+        ("divergence:cache", "wrong_answer:code word", PREFIX, {}, True),
+        ("divergence:cache", "leak:code word", PREFIX, {"needs": ["--fast"]}, False),
+        ("divergence:cache", "divergence:batch", PREFIX, {"trigger": ["requests at once"]}, False),
+        ("divergence:cache", "crash:SIGSEGV", PREFIX, {}, False),
+        ("crash:assertion:a", "crash:assertion:b", SCHEMA, {}, False),
+        ("crash:assertion:a", "hang:silence", SCHEMA, {}, True),
+        ("error:bad pattern", "error:bad grammar", SCHEMA, {}, True),
+        ("error:bad pattern", "error:bad grammar", [], {}, False),
+        ("conformance:echo", "conformance:n", [], {}, False),
+    ],
+)
+def test_two_findings_are_one_bug_if_trigger_and_flags_agree(first, second, trigger, more, merged):
+    earlier, later = finding(first, trigger=trigger), finding(second, **{"trigger": trigger} | more)
+    assert triage.original_of(journal_with(earlier, later), later) is (earlier if merged else None)
+
+
+def test_a_vague_signature_is_new_again_where_its_known_cause_is_absent():
+    wrong = finding("divergence:cache", needs=["--fast"])
+    dead = finding("crash:SIGSEGV", avoided=SCHEMA)
+    journal = journal_with(wrong, dead, named := finding("crash:assertion:a", needs=["--fast"]))
+    assert triage.known_as(journal, fault("divergence:cache"), ["--fast"], []) is wrong
+    assert triage.known_as(journal, fault("divergence:cache"), [], []) is None
+    assert triage.known_as(journal, fault("crash:SIGSEGV"), [], [{*SCHEMA, "`n`"}]) is dead
+    assert triage.known_as(journal, fault("crash:SIGSEGV"), [], [{"`n`"}]) is None
+    assert triage.known_as(journal, fault("crash:assertion:a"), [], []) is named
+    assert "divergence:cache" not in triage.ignored_in(journal, [])
+    assert "divergence:cache" in triage.ignored_in(journal, ["--fast"])
+
+
+def test_a_feature_that_fails_is_one_finding_whether_or_not_it_had_worked_before():
+    journal = journal_with(known := finding("conformance:logprobs"))
+    assert triage.known_as(journal, fault("protocol:logprobs"), [], []) is known
+
+
+def test_a_crash_with_no_message_hides_none_that_has_one():
+    journal = journal_with(finding("crash:port closed"))
+    assert triage.known_as(journal, fault("crash:assertion:a"), [], []) is None
+
+
+def test_an_unconfirmed_crash_is_not_avoided_while_it_has_tries_left():
+    journal = journal_with(crash := finding("crash:SIGSEGV", status="unconfirmed", avoided=SCHEMA))
+    assert triage.avoided_in(journal, []) == []
+    crash.tries = triage.MOST_TRIES
+    assert triage.avoided_in(journal, []) == [{*SCHEMA}]
+
+
+def test_boots_that_tested_too_little_do_not_make_a_hunt_clean():
+    journal = journal_with()
+    journal.boots = [Boot(arms=[], ended=1, seconds=1, cases=500, doubt="most were refused")]
+    result = summary.summarise(journal, Corpus())
+    assert result.verdict == "inconclusive" and "most were refused" in result.sentence
+
+
+def test_a_crash_that_comes_again_widens_what_is_avoided_but_never_to_everything():
+    crash = finding("crash:SIGSEGV", avoided=["`pattern` in a schema", "`tools`", "sampling"])
+    triage.note_sighting(crash, [{"`n`"}, {"`pattern` in a schema", "sampling"}])
+    assert crash.avoided == ["`pattern` in a schema", "sampling"]
+    triage.note_sighting(crash, [{"sampling"}])
+    assert crash.avoided == ["`pattern` in a schema", "sampling"]
+
+
+def test_traits_ignore_words_and_values():
+    def asking(text, **more):
+        body = {"messages": [{"role": "user", "content": text}], "temperature": 0, "max_tokens": 3}
+        return Operation(
+            id=0, endpoint=CHAT, body=body | more, disconnect=(more and Disconnect(1)) or None
+        )
+
+    assert traits.of_trace(Trace.in_waves([[asking("a")], [asking("b")]])) == set()
+    assert traits.of_trace(Trace.in_waves([[asking("a"), asking("a", top_k=3)]])) == {
+        "`top_k`", "a disconnect", "a shared prefix", "requests at once",
+    }  # fmt: skip
+
+
+def test_a_finding_name_cannot_leave_its_folder():
+    assert name_for(3, "error:../../etc <b>\n") == "03-error-etc-b"
+
+
+@pytest.mark.parametrize(
+    ("statuses", "cases", "verdict"),
+    [
+        ([], 500, "clean"),
+        ([], 3, "inconclusive"),
+        (["unconfirmed"], 500, "inconclusive"),
+        (["waiting"], 500, "inconclusive"),
+        (["confirmed", "duplicate", "unconfirmed"], 3, "fault"),
+    ],
+)
+def test_only_a_confirmed_finding_is_a_fault_and_too_little_is_not_clean(statuses, cases, verdict):
+    journal = journal_with(*(finding("crash:SIGSEGV", status=status) for status in statuses))
+    journal.boots = [Boot(arms=[], ended=1, seconds=1, cases=cases)]
+    result = summary.summarise(journal, Corpus())
+    assert (result.verdict, len(result.faults)) == (verdict, statuses.count("confirmed"))
