@@ -73,7 +73,7 @@ def test_a_killed_hunt_resumes_and_gives_each_bug_once(tmp_path, opened):
         (("--url", "http://127.0.0.1:9"), "add --stress"),
         (("--url", "http://127.0.0.1:9", "--stress", "--vary=--x"), "--vary needs a server"),
         (("--url", "http://127.0.0.1:9", "--stress", "--workers", 2), "a server for each"),
-        ((*launch("healthy"), "--vary", "'"), "cannot be read"),
+        ((*launch("healthy"), "--vary=--x '"), "cannot be read"),
         ((*launch("healthy"), "--corpus", "."), "Cannot read the corpus"),
     ],
 )
