@@ -51,10 +51,16 @@ class Contract(Check):
         for rule, features in self._features.items():
             if (wrong := rule(body, reply)) is not None:
                 feature = next((f for f in features if f.name in request.features), features[0])
-                if wrong:
+                if wrong and self._follows_from(feature, features[0]):
+                    self._look_into(features[0], rule, wrong, exchange)
+                elif wrong:
                     self._look_into(feature, rule, wrong, exchange)
                 else:
                     self._kept[feature.name] += 1
+
+    def _follows_from(self, feature: Feature, base: Feature) -> bool:
+        """If a special case of a feature has worked, a lapse of their one rule is the feature's."""
+        return feature.needs == base.name and self.peer(Conformance).status(feature) == WORKS
 
     def _look_into(self, feature: Feature, rule: Rule, wrong: str, subject: Exchange) -> None:
         table, name = self.peer(Conformance), f"{self.name}: {feature.name}"

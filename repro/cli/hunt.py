@@ -12,7 +12,6 @@ import click
 from repro.cli import options as shared
 from repro.cli.options import GroupedCommand
 from repro.cli.run_command import (
-    interrupt_on_signals,
     on_signals,
     progress_printer,
     resumable,
@@ -62,10 +61,8 @@ def hunt(
             opening, pool, say, lambda: show(publish(folder, opening.journal, opening.corpus))
         )
         try:
-            interrupt_on_signals()  # This must follow Ray's start, which sets handlers of its own.
+            on_signals(coordinator.interrupt)  # Ray's start has set handlers of its own.
             coordinator.run()
-        except KeyboardInterrupt:
-            say("Interrupted. The same command with this --out resumes the hunt.")
         finally:
             coordinator.close()
     conclude(folder)

@@ -79,6 +79,11 @@ class Coordinator:
         self._running: dict[Path, Running] = {}
         self._origin = time.monotonic() - hunt.journal.seconds
         self._failures = 0
+        self._interrupted = False
+
+    def interrupt(self) -> None:
+        """It only sets a flag, since an exception could leave a task half started."""
+        self._interrupted = True
 
     @property
     def _now(self) -> float:
@@ -95,7 +100,7 @@ class Coordinator:
     def run(self) -> None:
         shutil.rmtree(self._hunt.folder / SCRATCH, ignore_errors=True)
         saved = served = -float(SAVE_SECONDS)
-        while True:
+        while not self._interrupted:
             while len(self._running) < self._workers.width and self._start_next():
                 pass
             if self._running or served < 0:
@@ -110,6 +115,7 @@ class Coordinator:
             if endings or self._now > saved + SAVE_SECONDS:
                 saved = self._now
                 self._save()
+        self._say("Interrupted. The same command with this --out resumes the hunt.")
 
     def close(self) -> None:
         """Stops what still runs, and saves all that has been learned."""

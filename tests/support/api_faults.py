@@ -66,6 +66,8 @@ def drops_a_schema(server, body):
     try:
         return ApiServer.constrained(server, body)
     except RefusalError:
+        if "!$" not in str(body):
+            raise
         return None
 
 
@@ -124,7 +126,7 @@ ALWAYS = {
     "conformance:tool call format": rewriting(
         '"finish_reason": "tool_calls"', '"finish_reason": "stop"', streamed
     ),
-    "conformance:awkward schemas": {"constrained": drops_a_schema},
+    "conformance:escapes in a schema": {"constrained": drops_a_schema},
     "conformance:logprobs": {"delta": blank_logprobs},
     "conformance:usage": {
         "emit": lambda s, route, body, document: None if document.get("choices") == [] else document

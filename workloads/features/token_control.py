@@ -37,7 +37,8 @@ def is_one_token(body: Json, reply: Reply) -> str | None:
     if repeats_its_input(body) or any(name.endswith("_penalty") for name in body):
         return None
     for choice in reply.choices:
-        if not only_repeats(text := choice.output.strip()):
+        text = choice.output.strip()  # The token may begin with a space, which this takes off.
+        if not (only_repeats(text) or only_repeats(" " + text)):
             return f"With a bias of 100 on one token, a reply holds others: {text!r:.80}"
     return ""
 

@@ -72,7 +72,7 @@ def test_a_healthy_server_is_clean_and_each_row_has_its_grounds(tmp_path):
     assert summary.verdict == "clean"
     others = {name: status for name, status in statuses(summary).items() if status != "works"}
     assert others == {
-        **dict.fromkeys(("unload", "awkward schemas", "escapes in a schema"), "refused"),
+        **dict.fromkeys(("unload", "escapes in a schema"), "refused"),
         **dict.fromkeys(("min_tokens", "ignore_eos", "reasoning", "save and restore"), "untested"),
         "logprob bytes": "untested",
         **dict.fromkeys(("several models", "several models in the cache key"), "untested"),
