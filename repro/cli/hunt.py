@@ -65,7 +65,7 @@ def hunt(
             coordinator.run()
         finally:
             coordinator.close()
-    conclude(folder)
+    conclude_hunt(folder)
 
 
 def _workers(options: "Options", execution: "ExecutionOptions", count: int | None) -> "Workers":
@@ -114,7 +114,7 @@ def _live_view() -> "Iterator[Callable[[HuntSummary], None]]":
         yield show
 
 
-def conclude(folder: Path) -> NoReturn:
+def conclude_hunt(folder: Path) -> NoReturn:
     from repro.hunt import corpus, journal
     from repro.hunt.summary import publish
 
@@ -133,7 +133,7 @@ def conclude(folder: Path) -> NoReturn:
     leave(folder, STATUS[summary.verdict])
 
 
-def replay(
+def replay_hunt(
     folder: Path, vary: tuple[str, ...], boots: int | None, given: dict[str, Any]
 ) -> NoReturn:
     """Says of each of a hunt's findings whether another server still has it."""

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from repro.cli import hunt
+from repro.cli.hunt import conclude_hunt
 from repro.cli.options import JUNIT
 from repro.cli.verdicts import conclude, conclude_experiment, failing_clearly
 
@@ -39,7 +39,7 @@ def report(runs: tuple[Path, ...], fault: tuple[str, ...], out: Path | None) -> 
     given = (run if run.is_dir() else run.parent for run in runs)
     folders = list({folder.resolve(): folder for folder in given}.values())
     if len(folders) == 1 and is_hunt(folders[0]):
-        hunt.conclude(folders[0])
+        conclude_hunt(folders[0])
     experiments = [folder for folder in folders if (folder / JOURNAL).exists()]
     if len(folders) == 1 and (out or (fault and not experiments)):
         raise click.UsageError(f"{'--out' if out else '--fault'} is for a report on several runs.")

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import click
 
-from repro.cli import hunt
 from repro.cli import options as shared
+from repro.cli.hunt import replay_hunt
 from repro.cli.options import GroupedCommand
 from repro.cli.run_command import (
     experimenting,
@@ -57,7 +57,7 @@ def replay(
     if is_hunt(run):
         if max_time or given["rounds"] or click.get_current_context().meta.get("junit"):
             raise click.UsageError("--max-time, --rounds and --junit do not apply to a hunt.")
-        hunt.replay(run, vary, boots, given)
+        replay_hunt(run, vary, boots, given)
     if vary:
         raise click.UsageError("--vary is for a hunt's folder. Put other flags after `--`.")
     with failing_clearly():

@@ -50,6 +50,8 @@ def test_a_killed_hunt_resumes_and_gives_each_bug_once(tmp_path, opened):
     assert not (out / "boots").exists()
     assert opened(out).locator("a", has_text="Script").count() == 3
 
+    assert command("report", out)[:2] == (1, summary)
+
     # The new version has mended two of them.
     status, again, output = command("replay", out, *launch("repeat"), *VARIED, out=tmp_path / "new")
     states = {each["name"]: each["state"] for each in again["findings"]}
