@@ -22,6 +22,12 @@ def settled(folder, words):
     return any(words in each.fault.signature and each.flags_tried for each in findings)
 
 
+def replayed(hunt, out, *arguments):
+    with repro("replay", hunt, *launch("repeat"), "--out", out, *arguments) as process:
+        output = process.communicate(timeout=240)[0]
+    return process.returncode, json.loads((out / "summary.json").read_text()), output
+
+
 @pytest.mark.long
 def test_a_killed_hunt_resumes_and_gives_each_bug_once(tmp_path, opened):
     out = tmp_path / "hunt"
@@ -53,11 +59,11 @@ def test_a_killed_hunt_resumes_and_gives_each_bug_once(tmp_path, opened):
     assert command("report", out)[:2] == (1, summary)
 
     # The new version has mended two of them.
-    status, again, output = command("replay", out, *launch("repeat"), *VARIED, out=tmp_path / "new")
+    status, again, output = replayed(out, tmp_path / "new", *VARIED)
     states = {each["name"]: each["state"] for each in again["findings"]}
     assert status == 1, output
     assert states == {bias["name"]: "fixed", mutant["name"]: "fixed", reuse["name"]: "still there"}
-    status, _, output = command("replay", out, *launch("repeat"), out=tmp_path / "unvaried")
+    status, _, output = replayed(out, tmp_path / "unvaried")
     assert status == 3 and "Give it with --vary" in output
 
     later = tmp_path / "later"
