@@ -70,7 +70,7 @@ def test_a_killed_hunt_resumes_and_gives_each_bug_once(tmp_path, opened):
     with repro(
         "hunt", *launch("healthy"), "--corpus", out, "--duration", "1s", "--out", later
     ) as p:
-        assert finish(p, later)[0] == 3
+        assert finish(p, later)[1]["faults"] == []
     cases = [{json.dumps(str(e.case)) for e in corpus.read(each).entries} for each in (out, later)]
     assert cases[0] <= cases[1]
 
