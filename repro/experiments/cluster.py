@@ -6,7 +6,8 @@ import logging
 import os
 import socket
 import tempfile
-from collections.abc import Iterator
+import zlib
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -16,6 +17,7 @@ from msgspec.structs import replace
 
 from repro import __version__
 from repro.core.options import Options, SetupError
+from repro.core.record import write_whole
 from repro.runner import host
 
 CORES = 2  # A boot takes one core for the server and one for its harness.
@@ -73,6 +75,19 @@ def connect(address: str, stack: contextlib.ExitStack) -> Any:
 
 def _this_machine() -> dict[str, int]:
     return {"num_cpus": len(os.sched_getaffinity(0)), "num_gpus": host.visible_gpus()}
+
+
+def pack(folder: Path, names: Collection[str]) -> dict[str, bytes]:
+    """Compresses those of the named files that the folder has, for their way to another machine."""
+    present = (folder / name for name in names if (folder / name).is_file())
+    return {path.name: zlib.compress(path.read_bytes(), 1) for path in present}
+
+
+def unpack(files: dict[str, bytes], folder: Path, names: Collection[str]) -> None:
+    """Only the named files are written, whatever the other machine sent."""
+    folder.mkdir(parents=True, exist_ok=True)
+    for name in files.keys() & {*names}:
+        write_whole(folder / name, zlib.decompress(files[name]))
 
 
 def read_inputs(options: Options) -> dict[str, bytes]:

@@ -7,7 +7,6 @@ import secrets
 import shutil
 import tempfile
 import time
-import zlib
 from abc import ABC, abstractmethod
 from collections import Counter, deque
 from collections.abc import Callable, Iterator
@@ -17,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from repro.core.options import SetupError
-from repro.experiments.cluster import CORES, Origin, connect
+from repro.experiments.cluster import CORES, Origin, connect, pack, unpack
 from repro.experiments.folders import RUN_FILES
 from repro.experiments.jobs import Job, JobResult, LostError, run_here
 
@@ -197,7 +196,7 @@ class RayPool(BootPool):
             return None
         folder = self._new_folder(job) if files else None
         if folder:
-            unpack(files, folder)
+            unpack(files, folder, RUN_FILES)
         return JobResult(job, folder, done.seconds, done.build_seconds, done.build_log, node.name)
 
 
@@ -224,14 +223,7 @@ def run_on_node(sent: RemoteJob) -> tuple[JobResult, dict[str, bytes]]:
     with sent.origin.on_this_node(sent.job.options) as (options, environment, scratch):
         job, folder = dataclasses.replace(sent.job, options=options), Path(scratch, "run")
         done = run_here(job, folder, _worktree_dir(sent.experiment), environment)
-        present = [name for name in RUN_FILES if (folder / name).exists()]
-        return done, {name: zlib.compress((folder / name).read_bytes(), 1) for name in present}
-
-
-def unpack(files: dict[str, bytes], folder: Path) -> None:
-    folder.mkdir(parents=True)
-    for name in files.keys() & {*RUN_FILES}:
-        (folder / name).write_bytes(zlib.decompress(files[name]))
+        return done, pack(folder, RUN_FILES)
 
 
 def remove_worktrees(experiment: str) -> None:

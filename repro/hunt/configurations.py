@@ -29,7 +29,7 @@ class Arm:
     text: str = ""  # Its flags or variables. With none, it switches the setting off.
 
 
-def _switched(options: Options, journal: Journal, server: str) -> Iterator[Arm]:
+def _switched(journal: Journal, server: str) -> Iterator[Arm]:
     for feature, switch in named(server).switches.items():
         stated = journal.flags.get(switches.SETTINGS[feature])
         if feature == "cuda-graphs" and not journal.has_gpu:
@@ -76,7 +76,7 @@ class Configurations:
         public, command = redactor(self._options).command, self._options.launch or ""
         given = " ".join([*self._options.env, command, *self._options.flags]) + " "
         found = [Arm(public(text), text, text) for text in self._vary]
-        found += _switched(self._options, self._journal, self._server)
+        found += _switched(self._journal, self._server)
         for setting, texts in named(self._server).variants.items():
             found += (Arm(text, setting, text) for text in texts if f"{text} " not in given)
         usable = {}

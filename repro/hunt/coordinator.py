@@ -196,20 +196,17 @@ class Coordinator:
         return replace(options, **traffic, reference=None, duration=None, seed=self._journal.seed)
 
     def _triage(self, finding: Finding) -> None:
-        signature, arms, task = (
-            finding.fault.signature,
-            finding.arms,
-            Task(self._server(finding.arms)),
-        )
+        signature, options = finding.fault.signature, self._server(finding.arms)
+        task: Task
         if finding.status == "waiting":
             seconds, boots = MILD_SHRINK_TIME if triage.is_mild(finding.fault) else SHRINK_TIME
             seconds *= HANG_TIMES if finding.fault.kind == "hang" else 1
-            task = Confirm(task.options, signature, seconds + boots * self._start_up)
+            task = Confirm(options, signature, seconds + boots * self._start_up)
             self._say(f"Confirming and shrinking {finding.name}.")
         else:
-            task = TryFlags(task.options, signature, self._changes(finding))
+            task = TryFlags(options, signature, self._changes(finding))
             self._say(f"Finding the flags that {finding.name} needs.")
-        self._start(folder_of(self._hunt.folder, finding), task, arms, finding)
+        self._start(folder_of(self._hunt.folder, finding), task, finding.arms, finding)
 
     def _changes(self, finding: Finding) -> list[Change]:
         arms, changes = finding.arms, []
@@ -336,7 +333,7 @@ class Coordinator:
         if not saved.reproducer:
             self._give_up(finding, saved.obstacle)
             return
-        finding.status, finding.obstacle, finding.confirmed_seconds = "confirmed", "", self._now
+        finding.status, finding.obstacle = "confirmed", ""
         finding.shrunk = describe.summary_of(saved)
         self._say(f"Confirmed: {finding.name}. {finding.shrunk.sentence}")
         if not self._changes(finding):

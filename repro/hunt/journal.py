@@ -29,7 +29,6 @@ class Finding(Struct, kw_only=True):
     fault: Fault
     status: Status = "waiting"
     found_seconds: float  # The hunt's time at which it was first seen.
-    confirmed_seconds: float | None = None
     boots: int = 1  # The boots that showed it.
     arms: list[str]  # The configuration that showed it. Its reproducer is verified on that one.
     tries: int = 0  # The shrinks that have come to their end.

@@ -14,7 +14,7 @@ from repro.core.options import Options, SetupError
 from repro.core.record import RecordError
 from repro.hunt.configurations import Configurations
 from repro.hunt.journal import Finding, Journal, folder_of
-from repro.hunt.tasks import CLEAN_BOOTS, CLEAN_BOOTS_IF_FLAKY
+from repro.hunt.tasks import clean_boots
 from repro.shrink.rerun import Rerun
 from repro.shrink.shrinker import require_survivable
 
@@ -48,7 +48,8 @@ def rechecks(
             require_survivable(options, finding.fault)
             rerun = Rerun(RedactedRecord(folder_of(folder, finding)), finding.fault)
             on_start(rerun)
-            state, detail = _judged(rerun, configurations.options(arms), boots or _boots(finding))
+            most = boots or clean_boots(len(rerun.reproducer.hits), rerun.reproducer.tries)
+            state, detail = _judged(rerun, configurations.options(arms), most)
         except (SetupError, RecordError, UncheckableError) as error:
             state, detail = "unknown", str(error).partition("\n")[0]
         if state == "fixed" and options.attached and (needed := _arms(finding)):
@@ -60,11 +61,6 @@ def _arms(finding: Finding) -> list[str]:
     """Two arms may each be spare, and the fault still need one of them."""
     spare = len(finding.arms) - len(finding.needs)
     return finding.needs if finding.flags_tried and spare <= 1 else finding.arms
-
-
-def _boots(finding: Finding) -> int:
-    steady = finding.shrunk and finding.shrunk.faulted == finding.shrunk.boots
-    return CLEAN_BOOTS if steady else CLEAN_BOOTS_IF_FLAKY
 
 
 def _judged(rerun: Rerun, options: Options, boots: int) -> tuple[State, str]:

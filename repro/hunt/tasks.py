@@ -33,6 +33,11 @@ BOOTS = 3  # A reproducer is verified on this many fresh boots.
 CLEAN_BOOTS, CLEAN_BOOTS_IF_FLAKY = 2, 4
 
 
+def clean_boots(faulted: int, boots: int) -> int:
+    """For a reproducer that showed its fault on `faulted` of its `boots`."""
+    return CLEAN_BOOTS if faulted == boots else CLEAN_BOOTS_IF_FLAKY
+
+
 class Task(Struct, tag=True):
     options: Options
 
@@ -88,8 +93,7 @@ class TryFlags(Task):
         assert saved.reproducer
         signal.signal(signal.SIGTERM, lambda *_: rerun.interrupt())
         shown, tries = len(saved.reproducer.hits), saved.reproducer.tries
-        most = CLEAN_BOOTS if shown == tries else CLEAN_BOOTS_IF_FLAKY
-        results = [_tried(rerun, change, most) for change in self.changes]
+        results = [_tried(rerun, change, clean_boots(shown, tries)) for change in self.changes]
         saved.flags = RequiredFeatures(
             fault=fault.signature, boots=tries, faulted=shown, features=results, by_script=True
         )

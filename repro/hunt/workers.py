@@ -3,7 +3,6 @@
 import contextlib
 import os
 import time
-import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -16,8 +15,7 @@ import msgspec
 from msgspec.structs import replace
 
 from repro.core.options import SetupError
-from repro.core.record import write_whole
-from repro.experiments.cluster import CORES, Origin, connect
+from repro.experiments.cluster import CORES, Origin, connect, pack, unpack
 from repro.experiments.folders import RUN_FILES
 from repro.experiments.worker import INTERRUPTED
 from repro.hunt.tasks import LEARNED, Task
@@ -85,24 +83,13 @@ class LocalWorkers(Workers):
         self._threads.shutdown()
 
 
-def _packed(folder: Path) -> dict[str, bytes]:
-    present = (folder / name for name in FILES if (folder / name).is_file())
-    return {path.name: zlib.compress(path.read_bytes(), 1) for path in present}
-
-
-def _unpack(files: dict[str, bytes], folder: Path) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
-    for name in files.keys() & {*FILES}:
-        write_whole(folder / name, zlib.decompress(files[name]))
-
-
 def run_on_node(
     task: Task, files: dict[str, bytes], origin: Origin
 ) -> tuple[Ending, dict[str, bytes]]:
     with origin.on_this_node(task.options) as (options, environment, scratch):
-        _unpack(files, folder := scratch / "run")
+        unpack(files, folder := scratch / "run", FILES)
         ending = _run(replace(task, options=options), folder, environment, Event())
-        return ending, _packed(folder)
+        return ending, pack(folder, FILES)
 
 
 class RayWorkers(Workers):
@@ -141,7 +128,7 @@ class RayWorkers(Workers):
     def start(self, task: Task, folder: Path) -> None:
         remote = self._ray.remote(num_cpus=self._cores, num_gpus=self._gpus, max_retries=0)
         origin = Origin.here(task.options, self._environment)
-        self._running[remote(run_on_node).remote(task, _packed(folder), origin)] = folder
+        self._running[remote(run_on_node).remote(task, pack(folder, FILES), origin)] = folder
 
     def ended(self) -> dict[Path, Ending]:
         time.sleep(POLL_SECONDS)
@@ -150,7 +137,7 @@ class RayWorkers(Workers):
             folder = self._running.pop(done)
             try:
                 endings[folder], files = self._ray.get(done)
-                _unpack(files, folder)
+                unpack(files, folder, FILES)
             except errors.RayError as error:
                 cause = error.cause if isinstance(error, errors.RayTaskError) else None
                 if isinstance(cause, Exception):

@@ -23,10 +23,9 @@ class Rerun:
         saved = state.read(record.folder)
         if not (saved and saved.reproducer and saved.signature == fault.signature):
             raise RecordError(f"{record.folder} has no reproducer of `{fault.signature}`.")
-        self._record, self._fault, self._found = record, fault, saved.reproducer
-        self.own_text = (
-            saved.own_text
-        )  # If so, what the script prints may quote the user's prompts.
+        self._record, self._fault, self.reproducer = record, fault, saved.reproducer
+        # If so, what the script prints may quote the user's prompts.
+        self.own_text = saved.own_text
         self._past = history.before(record, fault)
         self._target: ShrinkTarget | None = None
         self._interrupted = False
@@ -38,7 +37,7 @@ class Rerun:
 
     def until_it_fails(self, options: Options, boots: int) -> list[Attempt]:
         """Stops early at the first boot that shows the fault."""
-        found, goal = self._found, goal_for(self._record, self._fault, self._past, options)
+        found, goal = self.reproducer, goal_for(self._record, self._fault, self._past, options)
         for operation in found.trace.operations:
             if not may_resend(request_in(operation), goal.profile, options):
                 raise RecordError(
