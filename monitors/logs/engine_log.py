@@ -28,6 +28,7 @@ from repro.monitors.rate_limit import RateLimiter
 from repro.servers.dialect import Settings
 
 TAIL_LINES = 120  # We chose this to hold a whole traceback with the lines that led up to it.
+AFTER_FATAL = 40  # An excerpt of a long dump ends at most this many lines after its fatal line.
 LAST_LINES = 5  # We chose this many lines as the very end of a log.
 # We chose these limits on what is kept, in characters. A line counts as at least `LINE_COST`.
 AT_ONCE, A_SECOND, LINE_COST = 4 << 20, 200 << 10, 100
@@ -66,6 +67,14 @@ class LogReader:
         self._received = 0
         self.lines = 0  # This counts the lines that went into the tail.
         self.tail: deque[str] = deque(maxlen=TAIL_LINES)
+        self._tail_when_fatal: list[str] = []
+
+    @property
+    def excerpt(self) -> list[str]:
+        """The tail, unless a long dump of stacks or registers has pushed the fatal line out."""
+        fatal = self._fatals.current
+        is_lost = fatal and self._received - fatal.line >= TAIL_LINES
+        return self._tail_when_fatal if is_lost else list(self.tail)
 
     @property
     def saw_death(self) -> bool:
@@ -89,9 +98,11 @@ class LogReader:
         """Takes new lines. In a flood few are kept, but each that could be fatal is read."""
         first, self._received = self._received + 1, self._received + len(lines)
         if self._ordinary.take(_cost(lines)):
-            self._note_all([*self._release(), *lines])
-            for number, line in enumerate(lines, first):
-                self._look_for_fatal(number, line)
+            self.catch_up()
+            for start in range(0, len(lines), AFTER_FATAL):
+                self._note_all(part := lines[start : start + AFTER_FATAL])
+                for number, line in enumerate(part, first + start):
+                    self._look_for_fatal(number, line)
             return
         if not self._flooded:
             self._flooded = True
@@ -153,7 +164,7 @@ class LogReader:
             self._report(raised)
 
     def _report(self, fatal: Fatal) -> None:
-        self._reported = replace(fatal)
+        self._reported, self._tail_when_fatal = replace(fatal), list(self.tail)
         self._sink(
             FatalLine(fatal.text, fatal.cause, fatal.deadly, fatal.rank, fatal.frame, source="log")
         )

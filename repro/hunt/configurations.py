@@ -15,6 +15,7 @@ from repro.runner.recorder import redactor
 from repro.servers import named
 from repro.shrink.goal import is_lasting
 
+OFF = "no "  # The name of an arm that switches a feature off begins so.
 MOST_ARMS, CANDIDATES = 3, 40
 BASE_EVERY = 5  # At least one boot in this many has the user's own command, unchanged.
 BASE_CASES = 100  # That command gets this many cases before any flag is varied.
@@ -29,13 +30,17 @@ class Arm:
     text: str = ""  # Its flags or variables. With none, it switches the setting off.
 
 
+def describe_arms(arms: Sequence[str]) -> str:
+    return ", ".join(f"`{arm}`" for arm in arms) or "the server as given"
+
+
 def _switched(journal: Journal, server: str) -> Iterator[Arm]:
     for feature, switch in named(server).switches.items():
         stated = journal.flags.get(switches.SETTINGS[feature])
         if feature == "cuda-graphs" and not journal.has_gpu:
             continue
         if stated or stated is None:
-            yield Arm(f"no {feature}", feature)
+            yield Arm(OFF + feature, feature)
         elif switch.on:
             yield Arm(switch.on, feature, switch.on)
 

@@ -24,6 +24,7 @@ class Entry(Struct, omit_defaults=True):
     worth: Annotated[float, Meta(gt=0, le=MOST_WORTH)] = SEED_WORTH
     seconds: Annotated[float, Meta(ge=0)] = 0  # What it takes to run, once that is known.
     barren: Annotated[int, Meta(ge=0)] = 0  # Its mutants since the last that drew a new signal.
+    is_due: bool = False  # It has yet to be run unchanged.
 
     @property
     def weight(self) -> float:
@@ -44,7 +45,8 @@ class Corpus(Struct, kw_only=True):
         if new and len(self.signals) < MOST_SIGNALS:
             self.signals |= new
             worth = min(MOST_WORTH, sum(WORTH[kind_of(signal)] for signal in new))
-            self.entries.append(Entry(case, round(worth, 2), round(seconds, 3)))
+            if case != parent.case:
+                self.entries.append(Entry(case, round(worth, 2), round(seconds, 3)))
 
     def merge(self, other: "Corpus") -> None:
         """`other` is what a boot has made of an earlier state of this corpus."""

@@ -27,9 +27,12 @@ from repro.workloads.features import by_name, planning
 from repro.workloads.plan import Plan, Waves
 
 WORKLOAD = "mutants"
-MUTANTS_WEIGHT, TURNS = 3, 3  # Mutants get this many times the others' time, in this many turns.
+SET_APART = ("features", "load")  # These workloads take no part in the rotation.
+MUTANTS_WEIGHT, TURNS = 36, 3  # Mutants get this weight in each round, in this many turns.
 CONTROLS = 4  # A mutant is only judged by its controls, so they get this many times the usual time.
-OTHER_WORKLOADS = 2  # A boot runs this many of a soak's workloads beside the mutants.
+# Beside the mutants, a boot runs this many of a soak's workloads, or all that have never run.
+OTHER_WORKLOADS, WORKLOAD_SECONDS = 2, 12
+UNCHANGED_SHARE = 0.5  # While some cases have never run, they get this share of the picks.
 LOAD_SHARE = 0.1  # This share of the boots also have a soak's load.
 # A boot lasts this many times its start-up with the preflight, and long enough for one client to
 # get these tokens.
@@ -46,54 +49,77 @@ class Assignment(Struct, kw_only=True):
     corpus: Corpus
     statuses: dict[str, str] = {}  # What each feature's trial showed, in any configuration.
     tried: set[str] = set()  # The features that have had their trial in this configuration.
+    turns: dict[str, int] = {}  # The boots in which each of a soak's workloads has had a turn.
     avoid: list[set[str]] = []  # A request that has all the traits of one of these is not sent.
     least_seconds: float = 0  # If given, the boot is cut to this, or to what a slow server needs.
-    guided: bool = True  # Without guidance, cases are kept at random. It is for benchmarks.
     cases: int = 0  # The mutants of which the server served some part.
 
 
+def _key(workload: Workload) -> str:
+    """A workload with a cheap and an expensive part is listed twice under its name."""
+    return f"{workload.name}.{workload.waves.__name__}"
+
+
 class Explorer:
-    """It sets a run up to be such a soak, and fills in the assignment as the run goes on."""
+    """Turns a run into such a soak, and fills in the assignment as the run goes on."""
 
     def __init__(self, run: Run, assignment: Assignment) -> None:
-        self._assignment, self._rng = assignment, Random(f"{run.options.seed}/hunt")
-        self._mutator = Mutator(self._rng)
+        self._run, self._assignment = run, assignment
+        self._rng = Random(f"{run.options.seed}/hunt")
+        self._mutator, self._observer = Mutator(self._rng), Observer(run)
         self._recent = deque[tuple[Case, int]](maxlen=REMEMBERED)
         # The user's own requests are mutated too, but none is saved in the corpus.
         self._given = {name: Corpus(signals=assignment.corpus.signals) for name in OWN_WORKLOADS}
-        self._observer = Observer(run)
+
+    def attach(self) -> None:
+        run = self._run
+        self._observer.attach()
         run.on_exchange.append(self._keep_if_given)
-        run.listeners.append(partial(self._fit_duration, run))
+        run.listeners.append(self._fit_duration)
         run.avoids = self._avoids
         run.workloads = self._workloads(run.workloads, run.info.users_workloads)
 
     def _workloads(self, given: list[Workload], users: Container[str]) -> list[Workload]:
         """`revisit` comes first, since the checks learn the server's noise from it."""
         own = [each for each in given if each.name in users]
-        usual = [
-            each for each in given if each not in own and each.name not in ("features", "load")
-        ]
-        others = self._rng.sample(usual[1:], min(OTHER_WORKLOADS, len(usual[1:])))
-        others = [dataclasses.replace(each, first_turn=0, weight=1) for each in (*others, *own)]
+        usual = [each for each in given if each not in own and each.name not in SET_APART]
+        others = [*self._least_run(usual[1:]), *own]
         others += [
-            Workload(each.name, partial(self._mutants, self._given[each.name]), 2)
+            Workload(each.name, partial(self._mutants, self._given[each.name]))
             for each in own
             if each.name in self._given
         ]
-        weight = MUTANTS_WEIGHT * (2 + len(others)) / TURNS
         waves = partial(self._mutants, self._assignment.corpus)
-        mutants = Workload(WORKLOAD, waves, weight, controls=CONTROLS)
+        mutants = Workload(WORKLOAD, waves, MUTANTS_WEIGHT / TURNS, controls=CONTROLS)
         first = [dataclasses.replace(w, first_turn=NOISE_SECONDS, weight=1) for w in usual[:1]]
         trials = Workload("features", self._trials, 1, first_turn=TRIALS_SECONDS, urgent=True)
         load = [LOAD] if LOAD in given and self._rng.random() < LOAD_SHARE else []
         half = len(others) // 2
         return [*first, trials, mutants, *others[:half], mutants, *others[half:], mutants, *load]
 
-    def _fit_duration(self, run: Run, item: Item) -> None:
-        least, most = self._assignment.least_seconds, run.options.duration
+    def _least_run(self, usual: list[Workload]) -> list[Workload]:
+        """They keep the order of a soak, which has the cheap ones first."""
+        turns = self._assignment.turns
+
+        def counted(workload: Workload, plan: Plan) -> Waves:
+            turns[_key(workload)] = turns.get(_key(workload), 0) + 1
+            yield from workload.waves(plan)
+
+        never = sum(_key(each) not in turns for each in usual)
+        ranked = sorted(usual, key=lambda each: turns.get(_key(each), 0) + self._rng.random())
+        chosen = ranked[: max(never, OTHER_WORKLOADS)]
+        return [dataclasses.replace(w, waves=partial(counted, w)) for w in usual if w in chosen]
+
+    def _fit_duration(self, item: Item) -> None:
+        """How long a boot should last is only known once the preflight has timed the server."""
+        run, least, most = self._run, self._assignment.least_seconds, self._run.options.duration
         if isinstance(item, ProfileLearned) and item.settled and least and most:
-            start_up, rate = item.t - run.info.origin, decode_rate(item.profile)
-            wanted = max(least, TIMES_START_UP * start_up, LEAST_TOKENS / rate)
+            wanted = max(
+                least,
+                TIMES_START_UP * (item.t - run.info.origin),
+                LEAST_TOKENS / decode_rate(item.profile),
+                WORKLOAD_SECONDS * len({each.name for each in run.workloads}),
+            )
             run.options.duration = run.info.options.duration = round(min(most, wanted), 1)
 
     def _trials(self, plan: Plan) -> Waves:
@@ -121,33 +147,26 @@ class Explorer:
             if self._recent and corpus is self._assignment.corpus and rng.random() < RETURN_SHARE:
                 case, nonce = rng.choice(self._recent)
                 yield from Rendering(case, plan, nonce).waves()
-            parent, other = self._pick(corpus), rng.choice(corpus.entries)
-            features = planning.combinable(plan.feature_statuses)
-            case, nonce = (
-                self._mutator.mutant(parent.case, other.case, features),
-                rng.getrandbits(31),
-            )
+            parent, case = self._next_case(corpus, plan)
             # What other traffic has drawn is known from now on, and is not this case's merit.
             corpus.signals |= self._observer.take(corpus.signals)
-            yield from Rendering(case, plan, nonce).waves()
-            self._learn(corpus, case, parent, self._observer.seconds_in_flight())
+            yield from Rendering(case, plan, nonce := rng.getrandbits(31)).waves()
+            self._assignment.cases += self._observer.served
+            seconds = self._observer.seconds_in_flight()
+            corpus.consider(case, parent, self._observer.take(corpus.signals), seconds)
             if corpus is self._assignment.corpus:
                 self._recent.append((case, nonce))
 
-    def _pick(self, corpus: Corpus) -> Entry:
-        return (
-            corpus.pick(self._rng) if self._assignment.guided else self._rng.choice(corpus.entries)
-        )
-
-    def _learn(self, corpus: Corpus, case: Case, parent: Entry, seconds: float) -> None:
-        self._assignment.cases += self._observer.served
-        new = self._observer.take(corpus.signals)
-        if self._assignment.guided:
-            corpus.consider(case, parent, new, seconds)
-            return
-        corpus.signals |= new
-        if self._rng.random() < 0.25:
-            corpus.entries.append(Entry(case))
+    def _next_case(self, corpus: Corpus, plan: Plan) -> tuple[Entry, Case]:
+        """Returns a mutant with its parent, or a case that has yet to run as it is."""
+        rng, fresh = self._rng, [entry for entry in corpus.entries if entry.is_due]
+        if fresh and rng.random() < UNCHANGED_SHARE:
+            entry = max(fresh, key=lambda each: each.weight * rng.uniform(0.5, 1))
+            entry.is_due = False  # It counts as run beforehand, since it may be the boot's end.
+            return entry, entry.case
+        parent, other = corpus.pick(rng), rng.choice(corpus.entries)
+        features = planning.combinable(plan.feature_statuses)
+        return parent, self._mutator.mutant(parent.case, other.case, features)
 
     def _keep_if_given(self, exchange: Exchange) -> None:
         corpus, request = self._given.get(exchange.workload), exchange.request

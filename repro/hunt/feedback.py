@@ -58,6 +58,9 @@ class Observer:
         self._exchanges = deque[Exchange](maxlen=MOST_EXCHANGES)
         self._lines: list[str] = []
         self._metrics: dict[str, float] = {}
+
+    def attach(self) -> None:
+        run = self._run
         run.on_log = self._note_lines
         run.listeners.append(self._note)
         run.on_exchange.append(self._note_exchange)

@@ -69,7 +69,7 @@ class Journal(Struct, kw_only=True):
     seed: int
     options: dict[str, Any]  # Secrets are redacted.
     seconds: float = 0
-    triage_seconds: float = 0  # The workers' time that went into mild findings.
+    triage_seconds: float = 0  # The workers' time that went into findings that could wait.
     begun: int = 0  # The boots that were begun. Each has a seed of its own.
     hosts: list[str] = []
     server: dict[str, Any] = {}  # The first boot states these two.
@@ -79,6 +79,7 @@ class Journal(Struct, kw_only=True):
     findings: list[Finding] = []
     statuses: dict[str, str] = {}  # What each feature's trial showed.
     tried: dict[str, set[str]] = {}  # The features that each configuration has had trials of.
+    turns: dict[str, int] = {}  # The boots in which each of a soak's workloads has had a turn.
     passed: set[str] = set()  # The checks that have passed on some boot.
     unknown: dict[str, str] = {}  # Each of the others, with the last reason.
 

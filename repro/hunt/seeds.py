@@ -46,7 +46,7 @@ def shapes() -> Iterator[Case]:
 
 def seeds() -> Iterator[Entry]:
     """The features' own trials come anyway, so those seeds are worth the least."""
-    yield from (Entry(case, SHAPE_WORTH) for case in shapes())
+    yield from (Entry(case, SHAPE_WORTH, is_due=True) for case in shapes())
     for name in VARIATIONS:
         yield Entry((Step(variation=(name, 0)),), VARIATION_WORTH)
     for feature in by_name().values():

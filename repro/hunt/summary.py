@@ -14,7 +14,7 @@ from repro.analysis.results import SummaryHeader
 from repro.analysis.summary import Shrunk
 from repro.analysis.wording import counted, format_duration, joined
 from repro.hunt import triage
-from repro.hunt.configurations import dropped_arms, pairs_covered
+from repro.hunt.configurations import OFF, dropped_arms, pairs_covered
 from repro.hunt.corpus import Corpus
 from repro.hunt.journal import PLACES, Finding, Journal
 
@@ -68,9 +68,7 @@ class HuntSummary(SummaryHeader, kw_only=True):
 def _flags(finding: Finding) -> str:
     if not finding.flags_tried:
         return "Its flags have not been tried yet." * (finding.status == "confirmed")
-    needs = [f"`{arm}`" for arm in finding.needs] + [
-        a.removeprefix("no ") for a in finding.cured_by
-    ]
+    needs = [f"`{arm}`" for arm in finding.needs] + [a.removeprefix(OFF) for a in finding.cured_by]
     verb = "may need" if finding.flags_unsure else "needs"
     return f"It {verb} {joined(needs)}." if needs else "It needs no flag that was varied."
 

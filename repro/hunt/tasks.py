@@ -19,6 +19,7 @@ from repro.analysis.summary import Summary
 from repro.core.options import Options, SetupError
 from repro.core.record import Record, RecordError, write_json
 from repro.experiments.worker import INTERRUPTED, REFUSED
+from repro.hunt.configurations import OFF
 from repro.hunt.explorer import Assignment, Explorer
 from repro.runner.run import Run
 from repro.runner.soak import soak
@@ -50,7 +51,7 @@ class Explore(Task):
 
     def run(self, folder: Path) -> None:
         run = Run("soak", replace(self.options, out=str(folder)), lambda _: None)
-        Explorer(run, self.assignment)
+        Explorer(run, self.assignment).attach()
         run.execute(soak)
         if run.interruptions:
             raise StoppedError
@@ -104,7 +105,7 @@ class TryFlags(Task):
 
 def _tried(rerun: Rerun, change: Change, most: int) -> FeatureResult:
     result = FeatureResult(
-        feature=change.arm.removeprefix("no "), off=change.how, verdict="untried", boots=0,
+        feature=change.arm.removeprefix(OFF), off=change.how, verdict="untried", boots=0,
         faulted=0, tokens=0,
     )  # fmt: skip
     with contextlib.suppress(SetupError):  # The server does not start so.

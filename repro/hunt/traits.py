@@ -4,29 +4,38 @@ The traits of a shrunk trace are its trigger. Two findings with one trigger are 
 hunt steers away from the trigger of a known crash.
 """
 
+import re
 from collections.abc import Iterator
 
 from repro.core.request import CHAT, COMPLETIONS, LENGTH_FIELDS, Json
 from repro.core.trace import Operation, Trace
 from repro.shrink import texts
 from repro.shrink.problem import SCHEMA_FIELDS
+from repro.shrink.schema_pass import CONSTRAINTS
 
 # Any request may have these, and a reproducer's own check needs some of them.
 PLAIN_FIELDS = {
     *LENGTH_FIELDS, "model", "messages", "prompt", "stream", "stream_options", "logprobs",
     "top_logprobs", "return_token_ids", "timings_per_token", "seed", "temperature",
 }  # fmt: skip
-KEYWORDS = (
-    "pattern", "format", "$ref", "anyOf", "allOf", "prefixItems", "enum", "const", "minItems",
-    "maxItems", "minLength", "maxLength", "minimum", "maximum", "exclusiveMinimum",
-)  # fmt: skip
+# These traits are too common to avoid by themselves, or to show that two findings are one.
+COMMON = {
+    "sampling", "`min_tokens`", "`ignore_eos`", "`chat_template_kwargs`", "`reasoning_effort`",
+    "requests at once",
+}  # fmt: skip
+IN_A_SCHEMA, VERY_SHORT = " in a schema", "a very short prompt"
+MANY = 8  # A bug that needs more requests at once than this is one of large batches.
 TINY_CHARS, LONG_CHARS = 40, 4000
 SHARED_CHARS = 60
 
 
 def _keywords(value: object) -> Iterator[str]:
     if isinstance(value, dict):
-        yield from (f"`{key}` in a schema" for key in KEYWORDS if key in value)
+        yield from (f"`{key}`" for key in CONSTRAINTS if key in value)
+        if isinstance(value.get("type"), list):
+            yield "a list of types"
+        if isinstance(names := value.get("properties"), dict):
+            yield from ("an unusual key" for name in names if not re.fullmatch(r"\w+", name, re.A))
     if isinstance(value, dict | list):
         for inner in value.values() if isinstance(value, dict) else value:
             yield from _keywords(inner)
@@ -46,7 +55,7 @@ def _of_messages(messages: list[Json]) -> Iterator[str]:
 def of_request(operation: Operation) -> set[str]:
     body = operation.body
     traits = {f"`{name}`" for name in body.keys() - PLAIN_FIELDS}
-    traits.update(_keywords([body.get(name) for name in SCHEMA_FIELDS]))
+    traits.update(t + IN_A_SCHEMA for t in _keywords([body.get(name) for name in SCHEMA_FIELDS]))
     traits.update(_of_messages(body.get("messages", [])))
     chars = sum(map(len, texts.of(body)))
     facts = {
@@ -55,7 +64,7 @@ def of_request(operation: Operation) -> set[str]:
         "a disconnect": operation.disconnect is not None,
         "a list as the prompt": isinstance(body.get("prompt"), list),
         "an empty prompt": body.get("prompt") == "",
-        "a very short prompt": isinstance(body.get("prompt"), str) and chars < TINY_CHARS,
+        VERY_SHORT: isinstance(body.get("prompt"), str) and chars < TINY_CHARS,
         "a long prompt": chars > LONG_CHARS,
     }
     return traits | {name for name, holds in facts.items() if holds}
@@ -70,6 +79,7 @@ def of_trace(trace: Trace) -> set[str]:
     openings = ["\n".join(texts.of(each.body))[:SHARED_CHARS] for each in trace.operations]
     facts = {
         "requests at once": trace.concurrency > 1,
+        f"more than {MANY} requests at once": trace.concurrency > MANY,
         "a shared prefix": len(set(openings)) < len(openings),
     }
     traits = set[str]().union(*map(of_request, trace.operations))

@@ -1,9 +1,9 @@
-"""Decides which faults are new, which findings are one bug, and what traffic to avoid."""
+"""Decides which faults are new, which findings are urgent, and what traffic to avoid."""
 
 from collections.abc import Collection
 from pathlib import Path
 
-from repro.analysis.checks.registry import FATAL, MILD
+from repro.analysis.checks.registry import MILD
 from repro.analysis.faults.incidents import UNNAMED
 from repro.analysis.faults.listing import Fault
 from repro.client.operations import operation_for
@@ -12,25 +12,29 @@ from repro.core.record import Record
 from repro.core.request import HARNESS_WORKLOADS
 from repro.hunt import traits
 from repro.hunt.journal import Finding, Journal
+from repro.hunt.traits import COMMON, IN_A_SCHEMA
 from repro.shrink import history, state
 from repro.shrink.goal import is_lasting
 from repro.workloads.features import by_name
 
-MOST_ALIKE = 3  # One signature that says little gets at most this many findings.
+WRONG_REPLIES = ("leak", "empty", "degenerate", "divergence", "wrong_answer")
+MOST_ALIKE = 5  # One signature that says little gets at most this many findings.
 MOST_TRIES = 3  # A fault that keeps being seen is shrunk this often before it is given up.
-# These traits are too common to avoid by themselves, or to show that two findings are one.
-COMMON = {
-    "sampling",
-    "`min_tokens`",
-    "`ignore_eos`",
-    "`chat_template_kwargs`",
-    "`reasoning_effort`",
-    "requests at once",
-}
 
 
 def is_mild(fault: Fault) -> bool:
     return fault.kind in MILD
+
+
+def _wrong_replies_are_known(journal: Journal, arms: Collection[str]) -> bool:
+    settled = (each for each in journal.having("confirmed") if each.flags_tried)
+    return any(each.fault.kind in WRONG_REPLIES and each.applies_to(arms) for each in settled)
+
+
+def can_wait(journal: Journal, finding: Finding) -> bool:
+    """One bug gives wrong replies of many kinds, so one more kind is likely to be a duplicate."""
+    likely_known = _wrong_replies_are_known(journal, finding.arms)
+    return is_mild(finding.fault) or (finding.fault.kind in WRONG_REPLIES and likely_known)
 
 
 def says_little(fault: Fault) -> bool:
@@ -53,6 +57,20 @@ def _name(fault: Fault) -> str:
     return cause if kind in ("protocol", "conformance") and cause in by_name() else fault.signature
 
 
+def _is_schema_lapse(finding: Finding) -> bool:
+    """A reply that misses its schema has one signature, whichever keyword was compiled wrongly."""
+    of_a_feature = _name(finding.fault) in by_name()
+    return of_a_feature and any(trait.endswith(IN_A_SCHEMA) for trait in finding.trigger)
+
+
+def _has_a_part(finding: Finding, request: set[str]) -> bool:
+    """Whether the request has a telling part of the finding's trigger."""
+    shared = {*finding.avoided} & request - COMMON
+    return (
+        any(t.endswith(IN_A_SCHEMA) for t in shared) if _is_schema_lapse(finding) else bool(shared)
+    )
+
+
 def known_as(
     journal: Journal, fault: Fault, arms: Collection[str], met: list[set[str]]
 ) -> Finding | None:
@@ -61,9 +79,9 @@ def known_as(
     if fault.signature in UNNAMED:  # Its message may only have been missed this time.
         alike += [f for f in journal.findings if f.fault.kind == "crash" and f not in alike]
     for finding in alike:
-        if not (says_little(fault) and finding.flags_tried):
+        if not (finding.flags_tried and (says_little(fault) or _is_schema_lapse(finding))):
             return finding
-        triggered = not finding.avoided or any({*finding.avoided} & each - COMMON for each in met)
+        triggered = not finding.avoided or any(_has_a_part(finding, each) for each in met)
         if finding.applies_to(arms) and triggered:
             return finding
     return alike[0] if len(alike) >= MOST_ALIKE else None
@@ -71,11 +89,12 @@ def known_as(
 
 def ignored_in(journal: Journal, arms: Collection[str]) -> list[str]:
     """The signatures that need not end a boot of this configuration."""
-    return [
+    known = [
         finding.fault.signature
         for finding in journal.findings
         if not finding.flags_tried or finding.applies_to(arms) or not says_little(finding.fault)
     ]
+    return known + [*WRONG_REPLIES] * _wrong_replies_are_known(journal, arms)
 
 
 def avoided_in(journal: Journal, arms: Collection[str]) -> list[set[str]]:
@@ -85,12 +104,15 @@ def avoided_in(journal: Journal, arms: Collection[str]) -> list[set[str]]:
 
 
 def _avoidable(finding: Finding, found: set[str]) -> list[str]:
-    """Only a fault that costs a boot is worth steering away from."""
-    return sorted(found) if is_lasting(finding.fault) and found - COMMON else []
+    """A fault is only steered away from if it costs a boot, or hides others of its signature."""
+    is_costly = is_lasting(finding.fault) or _is_schema_lapse(finding)
+    return sorted(found) if is_costly and found - COMMON else []
 
 
 def note_sighting(finding: Finding, met: list[set[str]]) -> None:
     """A fault that came although its trigger was avoided needs only a part of that trigger."""
+    if not is_lasting(finding.fault):
+        return
     if finding.avoided:
         shared = max(({*finding.avoided} & each for each in met), key=len, default=set())
         finding.avoided = _avoidable(finding, shared) or finding.avoided
@@ -104,30 +126,3 @@ def take_shrink(finding: Finding, folder: Path) -> state.Shrink | None:
         finding.trigger = sorted(traits.of_trace(saved.reproducer.trace))
         finding.avoided = _avoidable(finding, traits.of_requests(saved.reproducer.trace))
     return saved
-
-
-def _family(fault: Fault) -> str | None:
-    """One bug can show in several ways within a family. Other faults only match by signature."""
-    if fault.kind == "error":
-        return "failed request"
-    if fault.kind in (*FATAL, "hang"):
-        return "lost server"
-    return None if is_mild(fault) else "wrong reply"
-
-
-def original_of(journal: Journal, finding: Finding) -> Finding | None:
-    """Returns an earlier finding with the same trigger and the same flags."""
-    for other in journal.having("confirmed"):
-        if other is finding or not other.flags_tried:
-            continue
-        same = all(
-            getattr(other, n) == getattr(finding, n) for n in ("trigger", "needs", "cured_by")
-        )
-        if not same or _family(other.fault) != _family(finding.fault) or not _family(other.fault):
-            continue
-        quotes_two = not (says_little(other.fault) or says_little(finding.fault))
-        # Two messages of a dying server are two bugs, but two errors may be one lack of handling.
-        if quotes_two and (finding.fault.kind != "error" or not {*finding.trigger} - COMMON):
-            continue
-        return other
-    return None

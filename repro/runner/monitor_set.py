@@ -167,7 +167,7 @@ class MonitorSet:
         tails: list[str] = []
         for log in self.logs:
             log.catch_up()
-            tails += log.tail
+            tails += log.excerpt
             fresh, self._excerpted[log] = log.lines - self._excerpted.get(log, 0), log.lines
             if fresh and not self._launched:
                 run.log(list(log.tail)[-fresh:])

@@ -7,11 +7,12 @@ from repro.shrink.problem import SCHEMA_FIELDS, Problem, ddmin
 
 Place = tuple[str | int, ...]  # The keys and indices that lead to a part of a body.
 DEFINITIONS = ("$defs", "definitions")
-SPARE_KEYWORDS = (
-    "description", "default", "pattern", "format", "enum", "const", "items", "prefixItems", "anyOf",
-    "allOf", "minItems", "maxItems", "minLength", "maxLength", "minimum", "maximum",
-    "exclusiveMinimum", "uniqueItems", "multipleOf", "$ref", *DEFINITIONS,
+CONSTRAINTS = (
+    "pattern", "format", "enum", "const", "prefixItems", "anyOf", "allOf", "minItems", "maxItems",
+    "minLength", "maxLength", "minimum", "maximum", "exclusiveMinimum", "uniqueItems", "multipleOf",
+    "$ref",
 )  # fmt: skip
+SPARE_KEYWORDS = (*CONSTRAINTS, *DEFINITIONS, "description", "default", "items")
 
 
 def _paths(value: object, path: Place) -> Iterator[Place]:

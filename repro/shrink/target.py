@@ -157,7 +157,7 @@ class ShrinkTarget:
         seen = await self._seen(claimed)
         self._require_whole()
         shown = claimed and self._is_the_same(seen)
-        log = self._redact("\n".join(line for each in self._monitors.logs for line in each.tail))
+        log = self._redact("\n".join(line for each in self._monitors.logs for line in each.excerpt))
         other = seen if seen and not self._is_the_same(seen) else None
         if self.restarts and (seen or status is None or (shown and self._lasting)):
             await self._stop()

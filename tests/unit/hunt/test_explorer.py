@@ -17,12 +17,12 @@ from repro.core.request import Request
 from repro.hunt import traits
 from repro.hunt.cases import MOST_FEATURES, Case, Step
 from repro.hunt.corpus import CORPUS, Corpus, Entry, read
-from repro.hunt.explorer import WORKLOAD, Assignment, Explorer
+from repro.hunt.explorer import SET_APART, WORKLOAD, Assignment, Explorer
 from repro.hunt.mutators import Mutator
 from repro.hunt.rendering import Rendering
 from repro.hunt.seeds import seeds
 from repro.hunt.variations import VARIATIONS
-from repro.workloads.catalogue import Workload
+from repro.workloads.catalogue import MIX, Workload
 from repro.workloads.features import by_name
 from repro.workloads.plan import Plan
 from tests.support.api_faults import failing
@@ -44,7 +44,10 @@ class ValidatingServer(ApiServer):
 def explored(folder, overrides=None, seconds=60, avoid=(), **given):
     assignment = Assignment(corpus=Corpus(entries=list(seeds())), avoid=list(avoid))
     client_for = partial(WireTransport, server(ValidatingServer, **overrides or {}))
-    explore = partial(Explorer, assignment=assignment)
+
+    def explore(run):
+        Explorer(run, assignment).attach()
+
     soaked(client_for, folder, explore, duration=seconds, workload=("all",), **given)
     return assignment, summarise(Record(folder))
 
@@ -77,6 +80,14 @@ def test_mutants_find_a_fault_whose_trigger_no_workload_sends(tmp_path):
     _, summary = explored(tmp_path, fault, seconds=300, fault=("error",))
     assert [each.signature for each in summary.faults] == ["error:It broke."]
     assert summary.faults[0].location.in_flight[0].workload == WORKLOAD
+
+
+def test_a_first_boot_gives_every_workload_a_turn_and_runs_the_seeds_as_they_are(tmp_path):
+    assignment, _ = explored(tmp_path, seconds=150)
+    assert {key.partition(".")[0] for key in assignment.turns} == {
+        each.name for each in MIX[1:] if each.name not in SET_APART
+    }
+    assert not any(entry.is_due for entry in assignment.corpus.entries)
 
 
 def test_no_workload_sends_an_avoided_trigger(tmp_path):

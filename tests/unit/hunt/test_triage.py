@@ -4,7 +4,7 @@ import pytest
 
 from repro.core.request import CHAT
 from repro.core.trace import Disconnect, Operation, Trace
-from repro.hunt import summary, traits, triage
+from repro.hunt import duplicates, summary, traits, triage
 from repro.hunt.corpus import Corpus
 from repro.hunt.journal import Boot, name_for
 from tests.unit.hunt.findings import fault, finding, journal_with
@@ -28,7 +28,52 @@ PREFIX, SCHEMA = ["a shared prefix"], ["`response_format`"]
 )
 def test_two_findings_are_one_bug_if_trigger_and_flags_agree(first, second, trigger, more, merged):
     earlier, later = finding(first, trigger=trigger), finding(second, **{"trigger": trigger} | more)
-    assert triage.original_of(journal_with(earlier, later), later) is (earlier if merged else None)
+    assert duplicates.original_of(journal_with(earlier, later), later) is (
+        earlier if merged else None
+    )
+
+
+def test_one_bug_whose_scripts_ask_for_opposite_flags_is_one_finding_that_needs_neither():
+    off = ["no prefix-caching"]
+    first = finding("wrong_answer:code word", needs=off)
+    second = finding("leak:another's code word", cured_by=off, trigger=[traits.VERY_SHORT])
+    assert duplicates.original_of(journal := journal_with(first, second), second) is first
+    duplicates.merge(second, first)
+    for arms in ([], off):
+        assert first.applies_to(arms)
+        assert triage.known_as(journal, second.fault, arms, []) is second
+
+
+@pytest.mark.parametrize(
+    ("signature", "more", "merged"),
+    [
+        ("divergence:cache", {"cured_by": ["no cache", "no drafts"], "trigger": PREFIX}, True),
+        ("divergence:cache", {"cured_by": ["no drafts"], "needs": []}, False),
+        ("divergence:generated", {"cured_by": ["no cache", "no drafts"]}, False),
+        ("resource_leak:kv_cache", {"cured_by": ["no cache"]}, False),
+    ],
+)
+def test_a_narrower_case_is_only_a_duplicate_with_the_same_signature(signature, more, merged):
+    earlier, later = finding("divergence:cache", cured_by=["no cache"]), finding(signature, **more)
+    assert (duplicates.original_of(journal_with(earlier, later), later) is earlier) == merged
+
+
+def test_one_more_kind_of_wrong_reply_neither_ends_a_boot_nor_comes_before_exploring():
+    known = finding("divergence:cache", cured_by=["no cache"])
+    new = finding("wrong_answer:code word", status="waiting", flags_tried=False)
+    journal = journal_with(known, new)
+    assert triage.can_wait(journal, new) and "empty" in triage.ignored_in(journal, [])
+    new.arms = ["no cache"]
+    assert not triage.can_wait(journal, new)
+    assert "empty" not in triage.ignored_in(journal, new.arms)
+
+
+def test_a_lapse_of_one_schema_keyword_hides_none_of_another():
+    trigger = [*SCHEMA, "`pattern` in a schema"]
+    lapse = finding("conformance:JSON schema", trigger=trigger, avoided=trigger)
+    journal = journal_with(lapse)
+    assert triage.known_as(journal, lapse.fault, [], [{*trigger, "`n`"}]) is lapse
+    assert triage.known_as(journal, lapse.fault, [], [{*SCHEMA, "`enum` in a schema"}]) is None
 
 
 def test_a_vague_signature_is_new_again_where_its_known_cause_is_absent():

@@ -1,0 +1,68 @@
+"""Decides which confirmed findings are one bug, by their symptoms, triggers and flags."""
+
+from collections.abc import Set
+
+from repro.analysis.checks.registry import FATAL
+from repro.analysis.faults.listing import Fault
+from repro.hunt.configurations import OFF
+from repro.hunt.journal import Finding, Journal
+from repro.hunt.traits import COMMON, VERY_SHORT
+from repro.hunt.triage import WRONG_REPLIES, says_little
+
+
+def original_of(journal: Journal, finding: Finding) -> Finding | None:
+    """Returns the earlier finding that this one is a duplicate of."""
+    settled = (f for f in journal.having("confirmed") if f.flags_tried and f is not finding)
+    return next((other for other in settled if _are_one(other, finding)), None)
+
+
+def merge(finding: Finding, original: Finding) -> None:
+    """The bug needs only the flags that both scripts need."""
+    finding.status, finding.duplicate_of = "duplicate", original.name
+    original.needs = [arm for arm in original.needs if arm in finding.needs]
+    original.cured_by = [arm for arm in original.cured_by if arm in finding.cured_by]
+    finding.needs, finding.cured_by = original.needs, original.cured_by
+
+
+def _family(fault: Fault) -> str | None:
+    """One bug can show in several ways within a family. Other faults only match by signature."""
+    if fault.kind == "error":
+        return "failed request"
+    if fault.kind in FATAL:
+        return "lost server"
+    return "wrong reply" if fault.kind in WRONG_REPLIES else None
+
+
+def _trigger(finding: Finding) -> set[str]:
+    """Shrinking makes any prompt very short that it can."""
+    return {*finding.trigger} - {VERY_SHORT}
+
+
+def _flags(finding: Finding, other: Finding) -> set[tuple[str, bool]]:
+    """The arms that must be on or off, without those that only one of two scripts asks for.
+
+    A feature changes which memory a request gets, so one script may need it off although the bug
+    does not. That is assumed if the other script fails with the feature on.
+    """
+    spare = {arm for arm in {*finding.needs} ^ {*other.needs} if arm.startswith(OFF)}
+    flags = {(arm, True) for arm in finding.needs} | {(arm, False) for arm in finding.cured_by}
+    return {flag for flag in flags if flag[0] not in spare}
+
+
+def _nested(one: Set[object], other: Set[object]) -> bool:
+    return one <= other or other <= one
+
+
+def _are_one(one: Finding, other: Finding) -> bool:
+    triggers, flags = (_trigger(one), _trigger(other)), (_flags(one, other), _flags(other, one))
+    if one.fault.signature == other.fault.signature and says_little(one.fault):
+        # Two shrinks of one bug seldom get equally far.
+        return _nested(*triggers) and _nested(*flags)
+    family = _family(one.fault)
+    if not family or family != _family(other.fault):
+        return False
+    if triggers[0] != triggers[1] or flags[0] != flags[1]:
+        return False
+    # Two messages of a dying server are two bugs, but two errors may be one lack of handling.
+    is_one_error = one.fault.kind == "error" and bool(triggers[0] - COMMON)
+    return says_little(one.fault) or says_little(other.fault) or is_one_error
