@@ -7,7 +7,8 @@ from repro.analysis.faults.listing import Fault
 from repro.hunt.configurations import OFF
 from repro.hunt.journal import Finding, Journal
 from repro.hunt.traits import COMMON, VERY_SHORT
-from repro.hunt.triage import WRONG_REPLIES, says_little
+from repro.hunt.triage import WRONG_REPLIES, is_mild, says_little
+from repro.workloads.features import by_name
 
 
 def original_of(journal: Journal, finding: Finding) -> Finding | None:
@@ -30,6 +31,8 @@ def _family(fault: Fault) -> str | None:
         return "failed request"
     if fault.kind in FATAL:
         return "lost server"
+    if is_mild(fault) and (feature := by_name().get(fault.signature.partition(":")[2])):
+        return feature.rule and feature.rule.__name__
     return "wrong reply" if fault.kind in WRONG_REPLIES else None
 
 
@@ -64,5 +67,5 @@ def _are_one(one: Finding, other: Finding) -> bool:
     if triggers[0] != triggers[1] or flags[0] != flags[1]:
         return False
     # Two messages of a dying server are two bugs, but two errors may be one lack of handling.
-    is_one_error = one.fault.kind == "error" and bool(triggers[0] - COMMON)
-    return says_little(one.fault) or says_little(other.fault) or is_one_error
+    is_one_lapse = is_mild(one.fault) and bool(triggers[0] - COMMON)
+    return says_little(one.fault) or says_little(other.fault) or is_one_lapse

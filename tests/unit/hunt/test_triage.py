@@ -23,6 +23,8 @@ PREFIX, SCHEMA = ["a shared prefix"], ["`response_format`"]
         ("crash:assertion:a", "hang:silence", SCHEMA, {}, True),
         ("error:bad pattern", "error:bad grammar", SCHEMA, {}, True),
         ("error:bad pattern", "error:bad grammar", [], {}, False),
+        ("conformance:JSON schema", "conformance:awkward schemas", SCHEMA, {}, True),
+        ("conformance:JSON schema", "conformance:JSON mode", SCHEMA, {}, False),
         ("conformance:echo", "conformance:n", [], {}, False),
     ],
 )
