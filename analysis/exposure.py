@@ -9,13 +9,32 @@ from msgspec import Struct
 from repro.analysis.accuracy import is_right
 from repro.core.events import Event, Ready, Sample, Stopping
 from repro.core.record import Ended, Item, Started
-from repro.core.reply import Outcome
+from repro.core.reply import Outcome, Reply
 from repro.core.request import HARNESS_WORKLOADS, OVERLONG, PROBE
 
 # With no fault in n trials, rates above this over n are ruled out at 95%.
 RULE_OF_THREE = -math.log(0.05)
 TURNED_AWAY = (Outcome.REFUSED, Outcome.TOO_LONG, Outcome.BUSY)
 SATURATED = 0.85  # A harness that is busy for this share of the time keeps replies waiting.
+
+
+class WorkloadExposure(Struct, kw_only=True):
+    name: str
+    requests: int = 0
+    completed: int = 0
+    cancelled: int = 0  # The harness disconnected.
+    refused: int = 0
+    generated_tokens: int = 0
+    longest_context: int = 0
+    peak_concurrency: int = 0  # It counts other workloads' requests that were in flight too.
+
+    def count(self, reply: Reply, prompt: int) -> None:
+        self.completed += reply.outcome is Outcome.COMPLETED
+        self.cancelled += reply.outcome is Outcome.CANCELLED
+        self.refused += reply.outcome in TURNED_AWAY
+        self.generated_tokens += reply.generated
+        if reply.generated:
+            self.longest_context = max(self.longest_context, prompt + reply.generated)
 
 
 class Exposure(Struct, kw_only=True):
@@ -36,6 +55,7 @@ class Exposure(Struct, kw_only=True):
     bottleneck_seconds: float = 0  # For this long the harness, and not the server, set the pace.
     preemptions: int | None = None
     draft_acceptance: float | None = None
+    workloads: list[WorkloadExposure] = []  # The harness's own requests are left out.
     # These count the `--prompts` that have an expected answer.
     answers_scored: int = 0
     answers_right: int = 0
@@ -63,6 +83,7 @@ class WorkloadTraffic:
     """How one workload's requests fared."""
 
     first_sent: float
+    exposure: WorkloadExposure
     outcomes: Counter[Outcome] = field(default_factory=Counter)
     last_refusal: str = ""
 
@@ -99,7 +120,13 @@ class ExposureCounter:
         if isinstance(item, Started):
             self._open[item.id] = item
             if item.workload not in self.workloads and item.workload not in HARNESS_WORKLOADS:
-                self.workloads[item.workload] = WorkloadTraffic(item.t)
+                self.workloads[item.workload] = WorkloadTraffic(
+                    item.t, WorkloadExposure(name=item.workload)
+                )
+            if traffic := self.workloads.get(item.workload):
+                row = traffic.exposure
+                row.requests += 1
+                row.peak_concurrency = max(row.peak_concurrency, len(self._open))
             total.requests += 1
             total.controls += item.control is not None
             total.compactions += item.request.tag == "compaction"
@@ -137,9 +164,11 @@ class ExposureCounter:
         total.generated_tokens += (generated := reply.generated)
         total.cancels += reply.outcome is Outcome.CANCELLED
         total.tool_calls += len(reply.tool_calls)
+        prompt = reply.prompt_tokens or (started.request.prompt_estimate if started else 0)
+        if started and (traffic := self.workloads.get(started.workload)):
+            traffic.exposure.count(reply, prompt)
         if generated:
             self.refused_at_end = 0
-            prompt = reply.prompt_tokens or (started.request.prompt_estimate if started else 0)
             total.prompt_tokens += prompt
             total.longest_context = max(total.longest_context, prompt + generated)
         if reply.cached_tokens is not None:
@@ -168,6 +197,7 @@ class ExposureCounter:
         total = self._total
         total.seconds = round(total.seconds, 1)
         total.bottleneck_seconds = round(total.bottleneck_seconds, 1)
+        total.workloads = [traffic.exposure for traffic in self.workloads.values()]
         total.outcomes = {outcome.value: count for outcome, count in self._outcomes.items()}
         # Streams that were open when the harness died are only in the ticks.
         total.generated_tokens = max(total.generated_tokens, self._ticked)

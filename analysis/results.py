@@ -111,6 +111,19 @@ class MetricComparison(Struct, kw_only=True):
     differs: bool = False
     undecided: bool = False
     boots_needed: int | None = None
+    # The smallest change for the worse that would have been reported. It is a share of the first
+    # arm's value, or for a metric that is itself a share, a difference.
+    detectable: float | None = None
+
+    @property
+    def detectable_words(self) -> str:
+        if self.detectable is None:
+            return ""
+        rule = RULES[self.name]
+        size = (
+            f"{100 * self.detectable:.2g} points" if rule.unit == "%" else f"{self.detectable:,.0%}"
+        )
+        return f"{'+' if rule.higher_is_worse else '-'}{size}"
 
 
 VERDICTS = DIFFERS, UNSTABLE, ILL_CONDITIONED, AGREES = (

@@ -4,15 +4,19 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from repro.analysis.checks.base import Severity
 from repro.analysis.checks.registry import kind_of
 from repro.analysis.exposure import Exposure
 from repro.analysis.faults.incidents import matches
+from repro.analysis.faults.listing import Fault
 from repro.analysis.faults.location import Boundary
+from repro.core.record import RunInfo
 from repro.monitors.logs.lines import ESCAPES
+from repro.servers import named
 
 # Controls, and the marks that reorder text on a screen.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
-CAUSE_CHARS = 60
+CAUSE_CHARS, SHOWN_FIELDS = 60, 6
 LABELS = {
     "async_scheduling": "async scheduling",
     "prefix_caching": "prefix cache",
@@ -27,6 +31,7 @@ LABELS = {
     "prompt_cache_mib": "prompt cache, in MiB",
     "memory_gib": "memory, in GiB",
     "gpus": "GPUs",
+    "reasons_first": "reasoning before the answer",
 }
 FEATURES = {
     "async_scheduling": "async scheduling",
@@ -34,6 +39,43 @@ FEATURES = {
     "speculative_tokens": "speculative decoding",
     "cuda_graphs": "CUDA graph capture",
 }
+
+
+def server_name(info: RunInfo) -> str:
+    """A server that only imitates a dialect's metrics is named by its models' owner."""
+    dialect, owner = named(str(info.server.get("dialect"))), info.profile and info.profile.owner
+    name = dialect.title
+    if not (info.options.launch or info.options.url):
+        name = "repro's embedded engine"
+    elif owner and dialect.owned_by not in ("", owner) and not dialect.front_page:
+        name = owner
+    version = info.server.get("version")
+    return f"{name} {version}" if name and version else name
+
+
+def introduction(info: RunInfo) -> str:
+    model = info.server.get("model") or (info.profile and info.profile.model)
+    name = server_name(info) or "An OpenAI-compatible server"
+    return f"{name}, serving {model}" if model else name
+
+
+def failing_request(fault: Fault) -> str:
+    """It is empty if no one request showed the fault."""
+    at, kind = fault.location, kind_of(fault.kind)
+    if not (request := at.subject) or kind.seen_late or fault.kind == "slo":
+        return ""
+    lead = f"Request {request.id} showed it"
+    if kind.severity is Severity.FATAL:
+        among = f"the longest of {len(at.in_flight)}" if at.in_flight[1:] else "alone"
+        lead = f"Request {request.id} was {among} in flight"
+    fields = [f"`{name}`" for name in request.fields if name not in ("temperature", "seed")]
+    size = f"{'about ' * request.estimated}{counted(request.prompt_tokens, 'prompt token')}"
+    words = f"{lead}: `{request.route or 'a request'}` from `{request.workload}`, with "
+    words += f"{joined([size, *fields[:SHOWN_FIELDS]])}."
+    if request.error and request.error[:40] not in fault.summary:
+        status = f"HTTP {request.status}, " if (request.status or 0) > 200 else ""
+        words += f" It ended with {status}“{' '.join(request.error.replace('`', '').split())}”."
+    return words
 
 
 def happened(kind: str) -> str:
@@ -71,12 +113,6 @@ def joined(parts: Sequence[str]) -> str:
 def between(numbers: Sequence[float]) -> str:
     low, high = f"{min(numbers):,.0f}", f"{max(numbers):,.0f}"
     return low if low == high else f"{low} to {high}"
-
-
-def format_duration(seconds: float) -> str:
-    if seconds < 90:
-        return f"{seconds:.0f} s"
-    return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"
 
 
 def p_value(p: float) -> str:

@@ -106,6 +106,7 @@ def _read(gpu: Gpu) -> tuple[dict[str, float], dict[int, GpuProcess] | None]:
     readers: dict[str, Callable[[], float]] = {
         "utilisation": lambda: pynvml.nvmlDeviceGetUtilizationRates(handle).gpu,
         "memory_mib": lambda: pynvml.nvmlDeviceGetMemoryInfo(handle).used >> 20,
+        "free_mib": lambda: pynvml.nvmlDeviceGetMemoryInfo(handle).free >> 20,
         "temperature": lambda: pynvml.nvmlDeviceGetTemperature(handle, 0),
         "power_w": lambda: pynvml.nvmlDeviceGetPowerUsage(handle) / 1000,
         "sm_clock_mhz": lambda: pynvml.nvmlDeviceGetClockInfo(handle, 1),
@@ -240,7 +241,10 @@ class Nvml:
         readings = await _call(lambda: {gpu.pci: _read(gpu) for gpu in self.gpus})
         self.share.note({pci: found for pci, (_, found) in readings.items() if found is not None})
         if (memory := self.share.memory_mib()) is not None:
-            self._sink(Sample("server_gpus", {"gpu_memory_mib": memory}))
+            free = sum(
+                v.get("free_mib", 0) for pci, (v, _) in readings.items() if self.share.uses(pci)
+            )
+            self._sink(Sample("server_gpus", {"gpu_memory_mib": memory, "gpu_free_mib": free}))
         for gpu in self.gpus:
             values = readings[gpu.pci][0]
             if (used := self.share.uses(gpu.pci)) is not None:

@@ -238,6 +238,7 @@ class Processes:
             memory, allocated, cpu, stopped = map(sum, zip(*readings.values(), strict=True))
             values = {"memory_mib": round(memory, 1), "cpu_percent": cpu, "stopped": stopped}
             values["allocated_mib"] = round(allocated, 1)
+            values["free_mib"] = psutil.virtual_memory().available >> 20
             self._sink(Sample("process", values | {"count": len(readings)} | self._host(cpu)))
 
     def close(self) -> None:

@@ -71,7 +71,12 @@ async def identify(client: Client, served_model: str | None) -> Profile:
     )
     adapters = list(filter(None, map(dialect.adapter_fields, entries[:1000])))
     return Profile(
-        dialect=dialect.name, model=name, models=names, adapters=adapters, context_limit=limit
+        dialect=dialect.name,
+        model=name,
+        owner=str(model.get("owned_by") or "")[:100],
+        models=names,
+        adapters=adapters,
+        context_limit=limit,
     )
 
 

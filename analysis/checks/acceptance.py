@@ -266,7 +266,7 @@ class Acceptance(Check):
     def otherwise(self) -> tuple[Verdict, str]:
         usual = min(self._canary_rates) if self._canary_rates else median(self._usual or [-1])
         if usual < 0:
-            return Verdict.UNKNOWN, "neither the metrics nor the log showed drafts"
+            return Verdict.UNKNOWN, "the server's metrics and log show no speculative decoding"
         if self._crowded:
             return Verdict.UNKNOWN, CROWDED
         if usual < USEFUL_ACCEPTANCE or self._low or self.follow_ups.pending:

@@ -33,6 +33,7 @@ FAILURES = ("error", "busy", "broken", "unreachable")
 class Server(Protocol):
     """A request here is a dictionary of its `route` and its `body`."""
 
+    url: str
     watched: list[Json]  # The fault is expected in the replies to these requests.
     may_refuse: bool  # A healthy server may refuse some of the traffic.
     prefill_seconds: float  # The traffic may rightly keep the server silent for this long.

@@ -8,6 +8,7 @@ A factor is named if the faults are more concentrated under some condition than 
 from collections.abc import Sequence
 from typing import Any
 
+from repro.analysis.commands import on_its_server
 from repro.analysis.correlation import factors, phrases
 from repro.analysis.correlation.factors import LOOK_AHEAD, NEAR_BOUNDARY, ConditionTest
 from repro.analysis.correlation.fault_data import FaultData, gather
@@ -24,7 +25,6 @@ ALPHA = 0.05
 FLAG_SHARE = BOUNDARY_SHARE = 0.4
 # A factor must also multiply the fault's rate by this, which is a judgement.
 LEAST_RATIO = 2
-MORE_RUNS = "repro report RUN…"
 
 
 def correlate(
@@ -58,6 +58,10 @@ def correlate(
     result.factors = [*settings, *result.factors]
     result.named = [factor.name for factor in result.factors if factor.named]
     result.sentence = " ".join(filter(None, sentences))
+    if brief := result.next_run:
+        words, options = brief.split()[1:], runs[0][0].info.options
+        result.next_run = on_its_server(options, *words)
+        result.sentence = result.sentence.replace(f"`{brief}`", f"`{result.next_run}`")
     return result
 
 
@@ -193,22 +197,21 @@ def _against_tokens(result: Correlation, data: FaultData, factor: str) -> str:
     if not phrases.grew_together(data):
         return (
             "A token total would not have fallen just there; "
-            f"`{result.next_run}` on the same server would show if it needs that length."
+            f"`{result.next_run}` would show if it needs that length."
         )
     next(f for f in result.factors if f.named).confounded_with = ["tokens since boot"]
     return _IN_STEP.format(result.next_run)
 
 
 _IN_STEP = (
-    "Position and tokens since boot moved together. `{}` on the same server would separate them: "
-    "it passes the token count at a low position."
+    "The context grew along with the total of tokens, so either may be the cause. `{}` would tell "
+    "them apart: it generates as many tokens with short contexts."
 )
 
 
 def _cannot_tell(
     result: Correlation, data: FaultData, stated: dict[str, Any], fault: str, follows: bool
 ) -> list[str]:
-    result.next_run = MORE_RUNS
     if result.faults == 1 and data.repeats:
         return [
             f"Each of {1 + data.repeats} boots met the {fault} at the same point of the same "
@@ -216,19 +219,16 @@ def _cannot_tell(
             "request brings it on."
         ]
     if result.faults == 1:
-        once = "had one onset" if data.persisted else "was seen once"
-        where = phrases.single(data, stated)
-        lead = f"The {fault} {once}, so its trigger is unknown. It began {where}."
+        once = "began once and then stayed" if data.persisted else "was seen once"
+        lead = f"The {fault} {once}, so its trigger is unknown."
     else:
         lead = (
             f"The data cannot tell what {'else ' if follows else ''}the {fault} depends on. "
-            f"None of {counted(len(result.factors), 'factor')} of the traffic covers most of the "
-            f"{counted(result.faults, 'fault')} and also has more than its share of them."
+            f"It was seen {result.faults:,} times, and was no likelier with any one context "
+            "length, concurrency, workload or use of the cache."
         )
     sentences = [lead, phrases.no_fixed_position(data)]
     if phrases.grew_together(data) and data.faults["position"].min() >= 1024:
         result.next_run = phrases.separating_run("position", data)
         sentences.append(_IN_STEP.format(result.next_run))
-    elif result.faults < 5:
-        sentences.append(f"`{MORE_RUNS}` over five such runs, with other seeds, can tell more.")
     return sentences

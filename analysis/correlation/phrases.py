@@ -120,7 +120,7 @@ def named(found: ConditionTest, data: FaultData, flags: dict[str, Any]) -> str:
         )
     else:
         which = f"{found.inside} of {found.faults} faults" if found.faults > 1 else "it"
-        effect = f"{which} fell in that {100 * found.share:.2g}% of the exposure"
+        effect = f"{which} fell in that {100 * found.share:.2g}% of the traffic"
     claim = f"comes with {words(condition, data)}"
     if not condition.holds(data.faults).all():
         claim = f"comes mostly with {words(condition, data)}"
@@ -211,6 +211,6 @@ def separating_run(factor: str, data: FaultData) -> str:
 def confounded(first: Condition, confounders: list[Condition], data: FaultData, run: str) -> str:
     others = joined([words(confounder, data) for confounder in confounders])
     return (
-        f"But that moved together with {others}, so the data cannot tell them apart. `{run}` on "
-        f"the same server would: it takes away the {name(first)}."
+        f"But that moved together with {others}, so the data cannot tell them apart. `{run}` "
+        f"would: it takes away the {name(first)}."
     )

@@ -3,13 +3,13 @@
 from msgspec import Struct, field
 
 from repro.analysis.checks.base import MAX_OCCURRENCES, Finding
-from repro.analysis.checks.registry import FATAL, MILD, STANDING
+from repro.analysis.checks.registry import FATAL, MILD, STANDING, checks_of, kind_of
 from repro.analysis.faults import evidence
 from repro.analysis.faults.evidence import Entry
 from repro.analysis.faults.incidents import Incident, is_ignored, to_incidents
 from repro.analysis.faults.location import FaultLocation, Occurrence, locate, occurrences_of
 from repro.analysis.oracles.comparison import ReplyDiff
-from repro.analysis.oracles.follow_up import Impact
+from repro.analysis.oracles.follow_up import Impact, Scope
 from repro.core.events import Event
 from repro.core.record import Record
 
@@ -27,6 +27,14 @@ class Fault(Struct, kw_only=True):
     reply_diff: ReplyDiff | None = field(default=None, name="sides")
     evidence: list[Entry]
     excerpts: dict[str, str]  # The log's tail, and the stacks of a hung server.
+
+
+def is_lasting(fault: Fault) -> bool:
+    """Whether a server that has shown it is of no more use until it is restarted."""
+    cause = fault.signature.partition(":")[2]
+    if any(check.can_repeat(cause) for check in checks_of(fault.kind)):
+        return False
+    return kind_of(fault.kind).lasting or fault.impact.scope is Scope.EVERYONE
 
 
 def list_faults(

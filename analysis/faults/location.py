@@ -12,8 +12,10 @@ from repro.analysis.oracles.follow_up import Scope
 from repro.analysis.thresholds import JOIN_SECONDS
 from repro.core.record import Ended, RunInfo, Started
 from repro.core.reply import Outcome, Reply
-from repro.core.request import STILL_THERE
+from repro.core.request import CHAT, COMPLETIONS, STILL_THERE
 
+ERROR_CHARS = 300
+AT_A_BOUNDARY = 8  # A position this near to a boundary is worth a mention.
 SMALLEST_BOUNDARY = 256  # Every position is close to some multiple of a smaller size.
 
 
@@ -33,6 +35,10 @@ class OpenRequest(Struct, kw_only=True):
     cached_tokens: int | None
     generated: int
     outcome: str
+    route: str = ""
+    fields: list[str] = []  # The names of its body's optional fields.
+    status: int | None = None
+    error: str = ""
 
     @property
     def position(self) -> int:
@@ -47,6 +53,15 @@ class FaultLocation(Struct, kw_only=True):
     position_estimated: bool = False
     boundaries: list[Boundary] = []  # The nearest of each kind, nearest first.
     in_flight: list[OpenRequest] = []
+
+    @property
+    def subject(self) -> OpenRequest | None:
+        return next((each for each in self.in_flight if each.id == self.request), None)
+
+    @property
+    def is_at_a_boundary(self) -> bool:
+        near = any(abs(each.offset) <= AT_A_BOUNDARY for each in self.boundaries)
+        return near and not self.position_estimated
 
 
 def boundaries(position: int, flags: Mapping[str, Any]) -> list[Boundary]:
@@ -81,19 +96,23 @@ def locate(incident: Incident, requests: Iterable[Started | Ended], info: RunInf
     failed: tuple[Started, Reply] | None = None  # The last request to end, if it failed.
 
     def add(started: Started, reply: Reply, outcome: str) -> None:
-        generated = _generated_by(started, reply, seen)
+        request, generated = started.request, _generated_by(started, reply, seen)
         location.generated_tokens += generated
         location.in_flight.append(
             OpenRequest(
                 id=started.id,
                 workload=started.workload,
                 conversation=started.conversation,
-                tag=started.request.tag,
-                prompt_tokens=reply.prompt_tokens or started.request.prompt_estimate,
+                tag=request.tag,
+                prompt_tokens=reply.prompt_tokens or request.prompt_estimate,
                 estimated=not reply.prompt_tokens,
                 cached_tokens=reply.cached_tokens,
                 generated=generated,
                 outcome=outcome,
+                route=request.endpoint or (CHAT if request.prompt is None else COMPLETIONS),
+                fields=[*request.params, *["tools"] * bool(request.tools)],
+                status=reply.status,
+                error=(reply.error or "")[:ERROR_CHARS],
             )
         )
 

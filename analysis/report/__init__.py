@@ -8,12 +8,12 @@ import msgspec
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup, escape
 
-from repro.analysis import results, wording
+from repro.analysis import durations, headline, results, wording
 from repro.analysis.privacy import Masker, hosts_of
 from repro.analysis.privacy.recording import RedactedRecord
-from repro.analysis.report import advice, charts
+from repro.analysis.report import advice, charts, timeline
 from repro.analysis.report.advice import ShrinkFiles
-from repro.analysis.report.charts import Series
+from repro.analysis.report.series import Series
 from repro.analysis.results import SummaryHeader
 from repro.analysis.summary import Summary, summarise
 from repro.core.record import (
@@ -53,10 +53,10 @@ def build(
         info=record.info,
         summary=summary,
         faults=sorted(summary.faults, key=lambda fault: fault is not followed),
-        steps=list(advice.what_next(summary, record.info, shrink_files)),
+        steps=list(advice.what_next(summary, record.info, shrink_files, folder)),
         source=script if script and len(script) <= EXCERPT_CHARS else None,
-        timeline=charts.timeline(record, series, summary.faults),
-        contexts=charts.contexts(record.info, series, summary.faults),
+        timeline=timeline.draw(record, series, summary.faults),
+        contexts=timeline.contexts(record.info, series, summary.faults),
         detailed=DETAILED_FAULTS,
         listed=LISTED_FAULTS,
         max_requests=LISTED_REQUESTS,
@@ -107,7 +107,13 @@ def templates(mask: Masker) -> Environment:
     )
     environment.filters.update(prose=prose, excerpt=excerpt, token=_token)
     environment.globals.update(
-        words=wording, results=results, charts=charts, advice=advice, xid=xid
+        words=wording,
+        results=results,
+        charts=charts,
+        advice=advice,
+        xid=xid,
+        headline=headline,
+        durations=durations,
     )
     environment.globals.update(link=_link, asdict=msgspec.to_builtins)
     return environment

@@ -1,14 +1,21 @@
 """How sure a run's verdict is, and what to do next."""
 
+import shlex
 from collections.abc import Iterator
+from pathlib import Path
 from typing import NamedTuple
 
 from repro.analysis import wording
-from repro.analysis.checks.registry import kind_of
-from repro.analysis.faults.listing import Fault
+from repro.analysis.checks.registry import KINDS, kind_of
+from repro.analysis.commands import on_its_server
+from repro.analysis.faults.listing import Fault, is_lasting
+from repro.analysis.privacy import REDACTED
 from repro.analysis.summary import Summary
+from repro.core.options import Options
 from repro.core.record import RunInfo
 from repro.monitors import xid
+
+EXAMPLE_URL = "http://localhost:8000"
 
 
 class ShrinkFiles(NamedTuple):
@@ -35,29 +42,30 @@ def how_sure(summary: Summary) -> Iterator[str]:
     fault, shrunk, needs = summary.followed, summary.shrink, summary.needs
     yield kind_of(fault.kind).grounds
     if needs and needs.boots:
-        yield f"It struck {needs.faulted} of {wording.counted(needs.boots, 'further boot')}."
+        yield f"It came back on {needs.faulted} of {wording.counted(needs.boots, 'further boot')}."
     if shrunk and shrunk.verified:
         yield shrunk.sentence
     elif not needs and not fault.impact.tries and fault.count == 1:
-        yield "It was seen once, so how often it strikes is not known."
+        yield "It was seen once, so how often it comes is not known."
 
 
 def what_next(
-    summary: Summary, info: RunInfo, files: ShrinkFiles | None, run: str = "RUN"
+    summary: Summary, info: RunInfo, files: ShrinkFiles | None, folder: Path
 ) -> Iterator[str]:
-    """Yields the next steps. `run` is the folder, as the user would type it."""
     options = info.options
-    target = " --launch …" if options.launch or options.url else ""
     if not summary.faults:
         yield from _without_a_fault(summary, info)
         return
-    fault, shrunk = summary.followed, summary.shrink
+    fault = summary.followed
     if (code := first_xid(fault)) is not None and xid.look_up(code).hits_whole_gpu:
         found = xid.look_up(code)
         yield f"Xid {code} points to {found.cause}, and not to the server. {found.advice}"
         return
     if info.command == "watch":
-        yield "Trigger it with traffic that can be replayed: `repro explain --launch …`."
+        yield "Trigger it with traffic that can be replayed: soak the server with `repro soak`."
+        return
+    if fault.kind == "slo":
+        yield "The latency by workload and by concurrency shows which requests were slow."
         return
     if fault.kind == "hang" and not options.hang_after:
         yield "If this server normally pauses for longer, raise `--hang-after`."
@@ -70,32 +78,42 @@ def what_next(
             yield "To settle the undecided flags, give the command again with this `--out`."
     elif info.command == "explain":
         yield "No flag was tried. `--suspect` names some, for a server that `--launch` starts."
+    yield from _toward_a_script(summary, options, files, str(folder))
+    if not (summary.needs or options.attached or options.replay or info.command == "explain"):
+        explain = on_its_server(options, "explain", "--fault", fault.kind, traffic=True)
+        yield f"For the flags that it needs, and a workaround: `{explain}`."
+    if REDACTED[:-1] in on_its_server(options, "shrink"):
+        yield "A secret was not recorded. Put it back in place of each `[redacted]`."
+
+
+def _toward_a_script(
+    summary: Summary, options: Options, files: ShrinkFiles | None, run: str
+) -> Iterator[str]:
+    fault, shrunk = summary.followed, summary.shrink
+    which = ("--fault", fault.signature) if shrunk and len(summary.faults) > 1 else ()
+    shrink = on_its_server(options, "shrink", run, *which)
+    replay = on_its_server(options, "replay", run, *("--boots", "5") * (not options.attached))
     if files and shrunk and shrunk.verified:
         yield f"Read `{files.issue}`, and send it to the server's maintainers."
         often = "" if shrunk.faulted == shrunk.boots else " on several fresh boots"
-        yield (
-            f"To check a fix, run `python3 {files.script} URL`{often}: "
-            "it exits 0 without the fault."
-        )
+        script = shlex.join(["python3", f"{run}/{files.script}", options.url or EXAMPLE_URL])
+        yield f"To check a fix, run `{script}`{often}: it exits 0 without the fault."
         if not shrunk.finished:
-            yield f"The search was cut short. `repro shrink {run}{target}` continues it."
+            yield f"The search was cut short. `{shrink}` continues it."
         if shrunk.own_text:
             yield f"The script may hold text from your own traffic, and `{files.issue}` quotes it."
     elif files and shrunk and shrunk.requests:
-        yield (
-            f"`{files.candidate}` is the best so far, and is unverified. "
-            f"`repro shrink {run}{target}` continues the search."
-        )
+        yield f"`{files.candidate}` is the best so far, and is unverified. `{shrink}` goes on."
     elif files and shrunk and shrunk.sentence:
-        yield (
-            f"`{files.issue}` has what is known. "
-            f"`repro replay {run}{target} --boots 10` gives a rate."
-        )
+        yield f"`{files.issue}` has what is known. `{replay}` sends the same traffic again."
+    elif fault.kind not in KINDS:
+        yield f"To see if it comes again: `{on_its_server(options, 'soak', traffic=True)}`."
     else:
-        yield f"For a small script and a bug report: `repro shrink {run}{target}`."
-        yield f"For its rate, or to check a fix: `repro replay {run}{target} --boots 5`."
-    if not summary.needs and info.command != "explain":
-        yield "For the flags that it needs, and a workaround: `repro explain` in place of `soak`."
+        if options.attached and is_lasting(fault):
+            yield "A small script needs restarts, so give `repro shrink` the server's own command."
+        else:
+            yield f"For a small script and a bug report: `{shrink}`."
+        yield f"To see if it comes again, or to check a fix: `{replay}`."
 
 
 def _without_a_fault(summary: Summary, info: RunInfo) -> Iterator[str]:

@@ -10,12 +10,13 @@ from repro import __version__
 from repro.cli.diagnose import doctor, scan
 from repro.cli.experiments import ab, bisect
 from repro.cli.hunt import hunt
+from repro.cli.printing import one_line
 from repro.cli.report import report
 from repro.cli.reproduce import explain, replay, shrink
 from repro.cli.selftest import selftest
 from repro.cli.serve import serve
 from repro.cli.soak import soak, watch
-from repro.cli.verdicts import FailureError, one_line
+from repro.cli.verdicts import FailureError
 
 
 class OneLineErrors(click.Group):

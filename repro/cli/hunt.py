@@ -11,13 +11,14 @@ import click
 
 from repro.cli import options as shared
 from repro.cli.options import GroupedCommand
+from repro.cli.printing import one_line, table
 from repro.cli.run_command import (
     on_signals,
     progress_printer,
     resumable,
     split,
 )
-from repro.cli.verdicts import STATUS, announce, failing_clearly, leave, one_line, table
+from repro.cli.verdicts import STATUS, announce, failing_clearly, leave
 
 if TYPE_CHECKING:
     from repro.core.options import Options

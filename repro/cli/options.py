@@ -181,6 +181,8 @@ OPTIONS = [
             "and carry on. May be repeated.", multiple=True, metavar="FAULT"),
     Grouped(VERDICT, "--require", "The run is inconclusive if this check is unknown. May be "
             "repeated.", multiple=True, metavar="CHECK"),
+    Grouped(VERDICT, "--slo", "A latency objective, such as 'ttft:p99<2s', for ttft, tpot or e2e. "
+            "A miss is a fault. May be repeated.", type=values.OBJECTIVE, multiple=True),
     Grouped(VERDICT, "--baseline", "Compare this run's speed and answers with these earlier runs.",
             type=UserPath(), multiple=True, metavar="RUN..."),
     Grouped(BUDGET, "--duration", "End this long after readiness, such as 90s or 8h.",
@@ -304,11 +306,12 @@ def for_many_boots(own: list[Grouped]) -> list[click.Parameter]:
 
 
 def for_explain() -> list[click.Parameter]:
-    return _with(EXPLAIN, {"keep_going", "baseline"})
+    return _with(EXPLAIN, {"keep_going", "baseline", "slo"})
 
 
 def for_hunt() -> list[click.Parameter]:
-    parameters = _with([*HUNT, *CLUSTER], {"keep_going", "baseline", "fault", "require", "tokens"})
+    dropped = {"keep_going", "baseline", "fault", "require", "slo", "tokens"}
+    parameters = _with([*HUNT, *CLUSTER], dropped)
     return [parameter for parameter in parameters if parameter is not JUNIT]
 
 

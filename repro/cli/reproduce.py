@@ -113,8 +113,8 @@ def explain(suspect: tuple[str, ...], boots: int | None, **given: Any) -> None:
     """
     from msgspec.structs import replace
 
+    from repro.analysis.faults.listing import is_lasting
     from repro.experiments import arms
-    from repro.shrink.goal import is_lasting
 
     (options, execution), say = split(given), progress_printer()
     deadline = time.monotonic() + (execution.max_time or float("inf"))
@@ -159,7 +159,7 @@ def _soaked(options: "Options", seconds: float | None, say: "Say") -> "tuple[Rec
     import msgspec
     from msgspec.structs import replace
 
-    from repro.analysis.wording import format_duration
+    from repro.analysis.durations import format_duration
     from repro.core.record import RUN, Record, RecordError
     from repro.experiments import folders
     from repro.experiments.driver import FREE_ON_RESUME

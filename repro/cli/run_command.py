@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import click
 
-from repro.cli.verdicts import FailureError, conclude_experiment, failing_clearly, one_line
+from repro.cli.printing import one_line
+from repro.cli.verdicts import FailureError, conclude_experiment, failing_clearly
 
 if TYPE_CHECKING:
     from repro.analysis.summary import Summary

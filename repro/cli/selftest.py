@@ -9,8 +9,8 @@ import click
 
 from repro.cli import values
 from repro.cli.options import CLUSTER
+from repro.cli.printing import one_line, table
 from repro.cli.run_command import interrupt_on_signals, resumable
-from repro.cli.verdicts import one_line, table
 from repro.engine.defects.catalogue import CONTROLS, DEFECTS
 
 if TYPE_CHECKING:

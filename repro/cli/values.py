@@ -88,6 +88,12 @@ def _variable(text: str) -> str:
     return text
 
 
+def _objective(text: str) -> str:
+    from repro.core import objectives
+
+    return objectives.parse(text).text
+
+
 def _levels(text: str) -> tuple[int, ...]:
     parts = _names(text)
     if not parts or not all(part.isdecimal() and 1 <= int(part) <= 10_000 for part in parts):
@@ -132,4 +138,5 @@ DURATION, COUNT, URL = Parsed("time", _duration), Parsed("count", _count), Parse
 HEADER, JSON_OBJECT = Parsed("header", _header), Parsed("json", _json_object)
 KEY = Parsed("key", str)  # This strips the CR that an env file may leave.
 VARIABLE, LEVELS = Parsed("variable", _variable), Parsed("levels", _levels)
+OBJECTIVE = Parsed("objective", _objective)
 NAMES, WORKLOAD_NAMES = Parsed("list", _names), Parsed("names", _workloads)

@@ -2,14 +2,14 @@
 
 import contextlib
 import os
-import shlex
 import sys
-import textwrap
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
 import click
+
+from repro.cli.printing import one_line
 
 if TYPE_CHECKING:
     from repro.analysis.summary import Summary
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 STATUS = {"clean": 0, "fault": 1, "inconclusive": 3}
 COLOURS = {"clean": "green", "fault": "red", "inconclusive": "yellow"}
-SHOWN_FAULTS, DETAIL_CHARS, COMMAND_CHARS = 5, 110, 1500
+SHOWN_FAULTS = 5
 
 
 class FailureError(click.ClickException):
@@ -35,22 +35,6 @@ def failing_clearly() -> Iterator[None]:
         yield
     except (SetupError, RecordError) as error:
         raise FailureError(printable(str(error))) from error
-
-
-def one_line(text: str) -> str:
-    from repro.analysis.wording import printable
-
-    return " ".join(printable(text).split())
-
-
-def table(lines: list[tuple[str, ...]]) -> None:
-    """Prints a Markdown table, padded so that it also reads well on a terminal."""
-    lines = [tuple(map(one_line, line)) for line in lines]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    click.echo()
-    for line in (lines[0], tuple("-" * width for width in widths), *lines[1:]):
-        cells = (cell.ljust(width) for cell, width in zip(line, widths, strict=True))
-        click.echo(f"| {' | '.join(cells)} |")
 
 
 def announce(verdict: str, sentence: str, details: Iterable[str]) -> None:
@@ -94,7 +78,9 @@ def conclude(folder: Path, verdict: str | None = None) -> NoReturn:
     """Judges a run, prints the result, and exits. `verdict` overrides the run's own."""
     from repro.analysis.privacy import hosts_of
     from repro.analysis.report import advice
+    from repro.cli import tables
     from repro.core.record import Record
+    from repro.experiments.verdicts.baseline import EARLIER, LATEST
     from repro.reporting import SHRINK_FILES, build
     from repro.shrink.state import CANDIDATE, ISSUE, SCRIPT
 
@@ -103,7 +89,7 @@ def conclude(folder: Path, verdict: str | None = None) -> NoReturn:
     unusable = not (summary.ready or summary.faults or summary.cut_off)
     verdict = verdict or summary.verdict
     lines = [*filter(None, [summary.workaround]), summary.sentence, *_details(summary)]
-    steps = advice.what_next(summary, info, SHRINK_FILES, shlex.quote(str(folder)))
+    steps = advice.what_next(summary, info, SHRINK_FILES, folder)
     advised = [f"Next: {step}" for step in steps] if summary.faults or summary.replay else []
     with contextlib.suppress(OSError):  # The terminal may be gone; the status still counts.
         if unusable:
@@ -111,7 +97,11 @@ def conclude(folder: Path, verdict: str | None = None) -> NoReturn:
             for note in summary.notes:
                 click.echo(f"  {one_line(note.text)}", err=True)
         else:
-            _list_features(summary, in_full=info.options.workload == ("features",))
+            tables.features(summary, in_full=info.options.workload == ("features",))
+            tables.latency(summary)
+            if summary.baseline:
+                tables.metrics(summary.baseline.metrics, [EARLIER, LATEST])
+            click.echo(f"\n{one_line(summary.server)}", nl=False)
             announce(verdict, lines[0], [*lines[1:], *advised])
         for title, name in (("Reproducer", SCRIPT), ("Unverified", CANDIDATE), ("Issue", ISSUE)):
             if summary.shrink and (folder / name).is_file():
@@ -120,26 +110,8 @@ def conclude(folder: Path, verdict: str | None = None) -> NoReturn:
     leave(folder, FailureError.exit_code if unusable else STATUS[verdict])
 
 
-def _list_features(summary: "Summary", in_full: bool) -> None:
-    """Beside a soak's verdict, only a feature that went wrong gets a row and its request."""
-    rows, wrong = summary.features, ("ignored", "broken")
-    if not any(row.status != "untested" for row in rows):
-        return
-    listed = [row for row in rows if in_full or row.status in wrong]
-    cells = [(row.name, row.status, textwrap.shorten(row.detail, DETAIL_CHARS)) for row in listed]
-    for status in ("works", "refused", "untested"):
-        if not in_full and (names := [row.name for row in rows if row.status == status]):
-            names_text = textwrap.shorten(", ".join(names), DETAIL_CHARS, placeholder=" and more")
-            cells.append((f"{len(names)} of {len(rows)}", status, names_text))
-    table([("Feature", "Status", ""), *cells])
-    for row in (row for row in listed if row.status in wrong and row.route):
-        pasted = (
-            row.command if len(row.command) <= COMMAND_CHARS else "Its request is in the report."
-        )
-        click.echo(f"\n# {row.name}\n{pasted}")
-
-
 def conclude_experiment(folder: Path, result: "ExperimentSummary", advice: str = "") -> NoReturn:
+    from repro.cli import tables
     from repro.experiments.verdicts.page import hosts_in, public_experiment
 
     result, _ = public_experiment(result, None)
@@ -147,41 +119,18 @@ def conclude_experiment(folder: Path, result: "ExperimentSummary", advice: str =
     cautions = [f"Caution: {line}" for line in result.cautions]
     lines = [*filter(None, [*result.details, *found, *cautions, advice])]
     with contextlib.suppress(OSError):
-        _tabulate(result)
+        tables.metrics(result.metrics, [arm.name for arm in result.arms])
         announce(result.verdict, result.sentence, lines)
     _write_junit(result, result.verdict, [result.sentence, *lines], hosts_in(folder, result))
     leave(folder, STATUS[result.verdict])
 
 
-def _tabulate(result: "ExperimentSummary") -> None:
-    from repro.analysis.results import RULES, MetricComparison, describe_scope, format_metric
-
-    names = [arm.name for arm in result.arms]
-
-    def row(metric: MetricComparison) -> tuple[str, ...]:
-        rule, cells = RULES[metric.name], dict.fromkeys(names, "")
-        for spread in metric.arms:
-            middle, low, high = (
-                format_metric(metric.name, value)
-                for value in (spread.middle, min(spread.values), max(spread.values))
-            )
-            cells[spread.arm] = middle if low == high else f"{middle} ({low} to {high})"
-        title = rule.label if rule.unit == "%" else f"{rule.label}, {rule.unit}"
-        return (
-            describe_scope(metric.scope),
-            title,
-            *cells.values(),
-            "differs" if metric.differs else "",
-        )
-
-    shown = [metric for metric in result.metrics if len(metric.arms) > 1 or not result.target]
-    if shown and (not result.target or any(metric.scope.isdecimal() for metric in shown)):
-        table([("", "Median and range", *names, ""), *map(row, shown)])
-
-
 def _details(summary: "Summary") -> Iterator[str]:
-    from repro.analysis.wording import accuracy, ruled_out
+    from repro.analysis.wording import accuracy, failing_request, ruled_out
 
+    reach = [f"Not reached: {'; '.join(summary.not_reached)}."] * bool(summary.not_reached)
+    if not summary.faults:
+        yield from reach
     if summary.needs:
         yield from summary.needs.lines
     if summary.shrink and summary.shrink.sentence:
@@ -189,6 +138,7 @@ def _details(summary: "Summary") -> Iterator[str]:
     for fault in summary.faults[:SHOWN_FAULTS]:
         times = f" ({fault.count:,} times)" if fault.count > 1 else ""
         yield f"{fault.kind}{times}: {fault.summary}"
+        yield from filter(None, [failing_request(fault)])
         if fault.impact.words:
             yield fault.impact.words
         yield f"Signature: {fault.signature}"
@@ -204,17 +154,26 @@ def _details(summary: "Summary") -> Iterator[str]:
         yield bound
     if refused := summary.exposure.refused:
         yield f"The server refused {refused:,} of {summary.requests:,} requests."
-    if all(fault.kind == "conformance" for fault in summary.faults):
+    yield from (
+        f"Met: {c.reason}."
+        for c in summary.checks
+        if c.name.startswith("slo/") and c.verdict == "pass"
+    )
+    if summary.faults:
+        yield from reach
+        if names := [check.name for check in summary.checks if check.verdict == "unknown"]:
+            yield f"Not checked: {', '.join(names)}. The report says why."
+    else:
         passed = [check.name for check in summary.checks if check.verdict == "pass"]
         yield f"Checks passed: {', '.join(passed) or 'none'}."
         unknown: dict[str, list[str]] = {}
         for check in summary.checks:
             if check.verdict == "unknown":
                 unknown.setdefault(check.reason, []).append(check.name)
-        for feature, reason in summary.not_working.items():
-            yield f"Did not work: {feature}, as {reason}."
         for reason, names in unknown.items():
             yield f"Not checked: {', '.join(names)}, as {reason}."
+    for feature, reason in summary.not_working.items():
+        yield f"Did not work: {feature}, as {reason}."
     if kls := [
         f"{c.name.partition('/')[2]} {c.figures['kl']:.2g}"
         for c in summary.checks

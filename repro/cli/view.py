@@ -11,7 +11,7 @@ from rich.text import Text
 
 from repro.analysis import wording
 from repro.analysis.faults.evidence import EVIDENCE
-from repro.cli.verdicts import one_line
+from repro.cli.printing import one_line
 from repro.core.events import (
     Event,
     Launched,

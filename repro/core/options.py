@@ -59,6 +59,7 @@ class Options(Struct, kw_only=True):
     fault: tuple[str, ...] = ()
     ignore: tuple[str, ...] = ()
     require: tuple[str, ...] = ()
+    slo: tuple[str, ...] = ()
     baseline: tuple[str, ...] = ()
     # Budget
     duration: float | None = None

@@ -8,6 +8,7 @@ class Profile(Struct, kw_only=True):
 
     dialect: str = "openai"
     model: str = ""
+    owner: str = ""  # What /v1/models gives as the model's `owned_by`.
     models: list[str] = []  # Every model that the server lists.
     # Each LoRA adapter that it lists, as the body fields that select it.
     adapters: list[dict[str, object]] = []

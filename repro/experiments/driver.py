@@ -19,8 +19,8 @@ import msgspec
 from msgspec.structs import replace
 
 from repro import __version__
+from repro.analysis.durations import format_duration
 from repro.analysis.faults.incidents import UNNAMED
-from repro.analysis.wording import format_duration
 from repro.core.options import Options, SetupError
 from repro.core.record import BOOTS, JOURNAL, SERVER_LOG, write_json
 from repro.experiments import folders

@@ -8,12 +8,12 @@ from itertools import combinations
 from random import Random
 from statistics import fmean
 
+from repro.analysis.faults.listing import is_lasting
 from repro.core.options import Options, SetupError
 from repro.experiments import arms, switches
 from repro.hunt.journal import Boot, Journal
 from repro.runner.recorder import redactor
 from repro.servers import named
-from repro.shrink.goal import is_lasting
 
 OFF = "no "  # The name of an arm that switches a feature off begins so.
 MOST_ARMS, CANDIDATES = 3, 40

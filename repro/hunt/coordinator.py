@@ -4,13 +4,13 @@ import shutil
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from random import Random
 from statistics import median
 
 from msgspec.structs import replace
 
-from repro.analysis.faults.incidents import severity
 from repro.core.options import SetupError
 from repro.experiments.pool import Say
 from repro.experiments.worker import REFUSED
@@ -112,13 +112,7 @@ class Coordinator:
             for finding in journal.having("waiting", "confirmed")
             if not finding.flags_tried and not any(finding is other for other in busy)
         ]
-        due.sort(
-            key=lambda finding: (
-                triage.can_wait(journal, finding),
-                severity(finding.fault.signature),
-                finding.status != "waiting",
-            )
-        )
+        due.sort(key=partial(triage.urgency, journal))
         can_explore = self._left > self._start_up + LEAST_SECONDS
         if due and self._left > 0:
             width, each = self._workers.width, 5 * self._start_up + LEAST_SECONDS

@@ -32,6 +32,9 @@ MUTANTS_WEIGHT, TURNS = 36, 3  # Mutants get this weight in each round, in this 
 CONTROLS = 4  # A mutant is only judged by its controls, so they get this many times the usual time.
 # Beside the mutants, a boot runs this many of a soak's workloads, or all that have never run.
 OTHER_WORKLOADS, WORKLOAD_SECONDS = 2, 12
+# On a slow server one wave of a workload can take minutes. So none begins there until the mutants
+# have had this share of the time.
+SLOW_SHARE = 0.5
 UNCHANGED_SHARE = 0.5  # While some cases have never run, they get this share of the picks.
 LOAD_SHARE = 0.1  # This share of the boots also have a soak's load.
 # A boot lasts this many times its start-up with the preflight, and long enough for one client to
@@ -67,6 +70,7 @@ class Explorer:
         self._run, self._assignment = run, assignment
         self._rng = Random(f"{run.options.seed}/hunt")
         self._mutator, self._observer = Mutator(self._rng), Observer(run)
+        self._mutants_seconds = 0.0
         self._recent = deque[tuple[Case, int]](maxlen=REMEMBERED)
         # The user's own requests are mutated too, but none is saved in the corpus.
         self._given = {name: Corpus(signals=assignment.corpus.signals) for name in OWN_WORKLOADS}
@@ -102,6 +106,9 @@ class Explorer:
         turns = self._assignment.turns
 
         def counted(workload: Workload, plan: Plan) -> Waves:
+            elapsed = self._run.clock() - self._run.ready_at
+            if plan.slow and self._mutants_seconds < SLOW_SHARE * elapsed:
+                return
             turns[_key(workload)] = turns.get(_key(workload), 0) + 1
             yield from workload.waves(plan)
 
@@ -153,6 +160,7 @@ class Explorer:
             yield from Rendering(case, plan, nonce := rng.getrandbits(31)).waves()
             self._assignment.cases += self._observer.served
             seconds = self._observer.seconds_in_flight()
+            self._mutants_seconds += seconds
             corpus.consider(case, parent, self._observer.take(corpus.signals), seconds)
             if corpus is self._assignment.corpus:
                 self._recent.append((case, nonce))

@@ -7,11 +7,12 @@ import msgspec
 from msgspec.structs import replace
 
 from repro import reporting
+from repro.analysis.durations import format_duration
 from repro.analysis.faults.incidents import matches
-from repro.analysis.faults.listing import Fault
+from repro.analysis.faults.listing import Fault, is_lasting
 from repro.analysis.privacy import hosts_of
 from repro.analysis.summary import Summary
-from repro.analysis.wording import counted, format_duration
+from repro.analysis.wording import counted
 from repro.core.options import SetupError
 from repro.core.record import Record
 from repro.experiments.pool import Say
@@ -25,7 +26,6 @@ from repro.hunt.journal import Boot, Finding, folder_of, name_for
 from repro.hunt.tasks import LEARNED
 from repro.shrink import describe, state
 from repro.shrink.files import copy_run
-from repro.shrink.goal import is_lasting
 
 MOST_FINDINGS = 200
 FINDING_WORTH, MILD_WORTH = 200, 20  # These are on the scale of the signals' worth.

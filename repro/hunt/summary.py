@@ -6,13 +6,14 @@ from markupsafe import Markup
 from msgspec import Struct
 
 from repro.analysis import report
+from repro.analysis.durations import format_duration
 from repro.analysis.faults.incidents import severity
 from repro.analysis.faults.listing import Fault
 from repro.analysis.privacy import Masker
 from repro.analysis.report.charts import colour, inline, styled_figure
 from repro.analysis.results import SummaryHeader
 from repro.analysis.summary import Shrunk
-from repro.analysis.wording import counted, format_duration, joined
+from repro.analysis.wording import counted, joined
 from repro.hunt import triage
 from repro.hunt.configurations import OFF, dropped_arms, pairs_covered
 from repro.hunt.corpus import Corpus

@@ -4,8 +4,8 @@ from collections.abc import Collection
 from pathlib import Path
 
 from repro.analysis.checks.registry import MILD
-from repro.analysis.faults.incidents import UNNAMED
-from repro.analysis.faults.listing import Fault
+from repro.analysis.faults.incidents import UNNAMED, severity
+from repro.analysis.faults.listing import Fault, is_lasting
 from repro.client.operations import operation_for
 from repro.core.profile import Profile
 from repro.core.record import Record
@@ -14,7 +14,6 @@ from repro.hunt import traits
 from repro.hunt.journal import Finding, Journal
 from repro.hunt.traits import COMMON, IN_A_SCHEMA
 from repro.shrink import history, state
-from repro.shrink.goal import is_lasting
 from repro.workloads.features import by_name
 
 WRONG_REPLIES = ("leak", "empty", "degenerate", "divergence", "wrong_answer")
@@ -26,15 +25,23 @@ def is_mild(fault: Fault) -> bool:
     return fault.kind in MILD
 
 
-def _wrong_replies_are_known(journal: Journal, arms: Collection[str]) -> bool:
+def _wrong_replies_are_known(journal: Journal) -> bool:
     settled = (each for each in journal.having("confirmed") if each.flags_tried)
-    return any(each.fault.kind in WRONG_REPLIES and each.applies_to(arms) for each in settled)
+    return any(each.fault.kind in WRONG_REPLIES for each in settled)
 
 
 def can_wait(journal: Journal, finding: Finding) -> bool:
     """One bug gives wrong replies of many kinds, so one more kind is likely to be a duplicate."""
-    likely_known = _wrong_replies_are_known(journal, finding.arms)
-    return is_mild(finding.fault) or (finding.fault.kind in WRONG_REPLIES and likely_known)
+    is_wrong_reply = finding.fault.kind in WRONG_REPLIES
+    return is_mild(finding.fault) or (is_wrong_reply and _wrong_replies_are_known(journal))
+
+
+def urgency(journal: Journal, finding: Finding) -> tuple[object, ...]:
+    """Sorts the findings that are due. A signature that is already confirmed promises the least."""
+    others = (each for each in journal.having("confirmed") if each is not finding)
+    is_repeat = any(each.fault.signature == finding.fault.signature for each in others)
+    rank = severity(finding.fault.signature)
+    return can_wait(journal, finding), is_repeat, rank, finding.status != "waiting"
 
 
 def says_little(fault: Fault) -> bool:
@@ -94,7 +101,7 @@ def ignored_in(journal: Journal, arms: Collection[str]) -> list[str]:
         for finding in journal.findings
         if not finding.flags_tried or finding.applies_to(arms) or not says_little(finding.fault)
     ]
-    return known + [*WRONG_REPLIES] * _wrong_replies_are_known(journal, arms)
+    return known + [*WRONG_REPLIES] * _wrong_replies_are_known(journal)
 
 
 def avoided_in(journal: Journal, arms: Collection[str]) -> list[set[str]]:

@@ -6,10 +6,9 @@ from dataclasses import dataclass
 
 from repro.analysis.checks import hang
 from repro.analysis.checks.hang import PrefillCost
-from repro.analysis.checks.registry import checks_of, kind_of
+from repro.analysis.checks.registry import checks_of
 from repro.analysis.checks.reproduction import RecordedFault, Reproduction, UncheckableError
 from repro.analysis.faults.listing import Fault
-from repro.analysis.oracles.follow_up import Scope
 from repro.analysis.thresholds import SLOWEST_DECODE, SLOWEST_PREFILL
 from repro.analysis.wording import fault_name
 from repro.client.operations import operation_for
@@ -98,14 +97,6 @@ def _held_tokens(operation: Operation) -> int:
     """A server may hold back a tool call, or a whole reply, until it is complete."""
     whole = "tools" in operation.body or not operation.body.get("stream")
     return 2 * (reply_limit(operation.body) or UNBOUNDED_TOKENS) if whole else 0
-
-
-def is_lasting(fault: Fault) -> bool:
-    """Whether a server that has shown it is of no more use until it is restarted."""
-    cause = fault.signature.partition(":")[2]
-    if any(check.can_repeat(cause) for check in checks_of(fault.kind)):
-        return False
-    return kind_of(fault.kind).lasting or fault.impact.scope is Scope.EVERYONE
 
 
 def reproduction_of(

@@ -2,13 +2,14 @@
 
 import json
 import re
+import textwrap
 from collections.abc import Callable, Iterator
 from urllib.parse import urlsplit
 
 from msgspec.structs import replace
 
 from repro.analysis import wording
-from repro.analysis.checks.registry import FATAL
+from repro.analysis.checks.registry import FATAL, kind_of
 from repro.analysis.faults.listing import Fault
 from repro.analysis.privacy import REDACTED, Masker, Redactor, hosts_of, prompts
 from repro.analysis.summary import Summary
@@ -18,7 +19,6 @@ from repro.core.profile import Profile
 from repro.core.record import REQUESTS, Record, RunInfo
 from repro.monitors.logs import fatal_lines
 from repro.monitors.logs.lines import QUOTES_A_REQUEST
-from repro.servers import named
 from repro.shrink import describe, history, texts
 from repro.shrink.state import SCRIPT, Reproducer, Shrink
 
@@ -119,22 +119,21 @@ def _redacted(shrink: Shrink) -> Shrink:
 
 
 def _title(write: Writer, fault: Fault, found: Reproducer | None, info: RunInfo) -> str:
-    server = named(str(info.server.get("dialect"))).title
-    version = f" {info.server['version']}" if info.server.get("version") else ""
-    name = wording.fault_name([fault.kind])
+    server, name = wording.server_name(info), wording.fault_name([fault.kind])
     logged = fault.summary.partition(LOGGED)[2]
     if fault.kind == "error" and (answered := ANSWERED.match(fault.summary)):
         logged = answered[1]
     elif fault.kind in ("conformance", "protocol"):
         logged = fault.signature.partition(":")[2]
-    cause = re.sub(r"^\S*/([\w.-]+:\d+:)", r"\1", write.masked(logged))[:TITLE_CHARS]
+    cause = re.sub(r"^\S*/([\w.-]+:\d+:)", r"\1", write.masked(logged))
+    cause = textwrap.shorten(cause, TITLE_CHARS, placeholder=" …", break_long_words=False)
     when = ""
     if found:
         looped = max(hit.rounds for hit in found.hits) > 1
         at_once = " at once" * (found.trace.concurrency == found.trace.requests > 1)
         when = f" {'in a loop of' if looped else 'after'} "
         when += wording.counted(found.trace.requests, "request") + at_once
-    title = f"{server}{version}: {name}{when}" if server else f"{name[0].upper()}{name[1:]}{when}"
+    title = f"{server}: {name}{when}" if server else f"{name[0].upper()}{name[1:]}{when}"
     return write.text(title) + (cause and f": {write.code(cause)}")
 
 
@@ -146,8 +145,9 @@ def _symptom(
     said = (
         f"It logged:\n\n{write.block(line)}" if logged and not lead else write.text(fault.summary)
     )
-    when = f"after {wording.counted(fault.location.generated_tokens, 'generated token')}"
-    yield f"{write.sentence(wording.happened(fault.kind))} {when} of mixed test traffic. {said}"
+    tokens = wording.counted(fault.location.generated_tokens, "generated token")
+    when = f" after {tokens} of mixed test traffic" * kind_of(fault.kind).lasting
+    yield f"{write.sentence(wording.happened(fault.kind))}{when}. {said}"
     if found is None:  # With a script, its own results say more.
         yield write.text(fault.impact.words)
     for entry in fault.evidence:

@@ -5,13 +5,12 @@ The script is written anew from its trace, as nothing in a run folder is execute
 
 import contextlib
 
-from repro.analysis.faults.listing import Fault
+from repro.analysis.faults.listing import Fault, is_lasting
 from repro.client.operations import may_resend
 from repro.core.options import Options
 from repro.core.record import Record, RecordError
 from repro.core.trace import request_in
 from repro.shrink import history, script, state
-from repro.shrink.goal import is_lasting
 from repro.shrink.shrinker import goal_for
 from repro.shrink.target import Attempt, ShrinkTarget, StoppedError
 

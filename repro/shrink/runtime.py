@@ -22,7 +22,7 @@ from repro.core.request import Json
 
 
 class ScriptServer(SimpleNamespace):
-    round, heard, run_id = 0, time.monotonic(), os.urandom(8).hex()
+    url, round, heard, run_id = sys.argv[-1], 0, time.monotonic(), os.urandom(8).hex()
     threads = ThreadPoolExecutor(9999)  # Each request in flight takes one.
     endings = {socket.timeout: "cancelled", ConnectionRefusedError: "unreachable"}  # noqa: RUF012
 

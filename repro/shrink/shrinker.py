@@ -6,9 +6,10 @@ from collections.abc import Callable, Sequence
 from msgspec.structs import replace
 
 from repro.analysis.checks.reproduction import UncheckableError
-from repro.analysis.faults.listing import Fault
+from repro.analysis.durations import format_duration
+from repro.analysis.faults.listing import Fault, is_lasting
 from repro.analysis.privacy.prompts import OWN_WORKLOADS
-from repro.analysis.wording import counted, fault_name, format_duration
+from repro.analysis.wording import counted, fault_name
 from repro.client.operations import may_resend
 from repro.core.exchange import Exchange
 from repro.core.options import Options, SetupError
@@ -20,7 +21,7 @@ from repro.runner.recorder import public
 from repro.shrink import describe, files, flakiness, history, script
 from repro.shrink.attempts import BUDGET_ATTEMPTS, Attempts, OutOfTimeError
 from repro.shrink.candidates import InitialCandidates
-from repro.shrink.goal import ShrinkGoal, is_lasting, reproduction_of, tokens_per_char
+from repro.shrink.goal import ShrinkGoal, reproduction_of, tokens_per_char
 from repro.shrink.problem import complexity, digest
 from repro.shrink.search import FEW_REQUESTS, Search
 from repro.shrink.state import SCRIPT, SHRINK, BestCase, Reproducer, Shrink, file_digest

@@ -324,7 +324,7 @@ class ExecutorServer:
         self._executor, self._client, self._trace = executor, client, trace
         self._least_rounds, self._seconds, self._deadline = goal.rounds_to_send(1), seconds, 0.0
         self._isolate, self._run_id = ISOLATIONS.get(trace.isolation), secrets.token_hex(8)
-        self.round = 0
+        self.url, self.round = client.url, 0
         self.watched = watched_requests(trace)
         self.may_refuse = any(operation.notes.refusable for operation in trace.operations)
         waits = goal.reproduction.silent_seconds

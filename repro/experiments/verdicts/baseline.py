@@ -70,12 +70,13 @@ def hold_against(record: Record, summary: Summary) -> None:
     told = worse[:1] if summary.verdict == "clean" else []  # The verdict's sentence says it.
     details = [
         f"Compared with {counted(len(earlier), 'earlier run')} on {counted(tested, 'metric')}"
-        f"{'' if worse or excused or doubted else ', and none is worse'}.",
+        f"{'' if worse or excused or doubted else ', and none is surely worse'}.",
         *(
             f"{'Worse' if metric.worse else 'Better'}: {words}."
             for metric in changed
             if (words := comparison.describe_change(metric)) not in told
         ),
+        *([] if excused or doubted else comparison.unproven_losses(figures)),
         *(f"Slower, but the machine was busier: {words}." for words in (*doubted, *excused)),
         *comparison.parity_details(replies),
         *_recurrences(earlier, latest),

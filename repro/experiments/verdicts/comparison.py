@@ -8,6 +8,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from repro.analysis.figures import SPEEDS
 from repro.analysis.results import (
     DIFFERS,
     ILL_CONDITIONED,
@@ -29,6 +30,7 @@ from repro.experiments.verdicts.trials import UNREADY, Arm
 # first look. The upper limit and the growth between looks are judgements.
 FIRST_BOOTS, MOST_BOOTS = 5, 50
 GROWTH = 1.6
+NOTABLE_LOSS, SHOWN_LOSSES = 0.15, 3
 
 
 class Alphas(NamedTuple):
@@ -179,6 +181,22 @@ def describe_change(metric: MetricComparison) -> str:
     )
 
 
+def unproven_losses(metrics: Sequence[MetricComparison]) -> list[str]:
+    """Describes the largest changes for the worse that chance could still explain."""
+
+    def loss(metric: MetricComparison) -> float:
+        first, other = metric.arms[0], next(s for s in metric.arms if s.arm == metric.arm)
+        return abs(other.middle / first.middle - 1) if first.middle else 0
+
+    speeds = (m for m in metrics if m.name in SPEEDS and m.worse and m.detectable and not m.differs)
+    notable = sorted((m for m in speeds if loss(m) >= NOTABLE_LOSS), key=lambda m: m.p_value or 0)
+    return [
+        f"Worse by {loss(metric):.0%}, which may be chance: {describe_change(metric)}. Only "
+        f"{metric.detectable_words} would have been sure."
+        for metric in notable[:SHOWN_LOSSES]
+    ]
+
+
 def by_strength(metrics: Sequence[MetricComparison]) -> list[MetricComparison]:
     return sorted(metrics, key=lambda metric: metric.p_value or 0)
 
@@ -214,9 +232,9 @@ def _metric_details(result: ExperimentSummary) -> list[str]:
     found = by_strength([metric for metric in result.metrics if metric.differs])
     if not (result.target or (result.parity and result.parity.differs)):
         found = found[1:]  # The verdict's own sentence reports the first.
-    return [f"Differs: {describe_change(metric)}." for metric in found] + parity_details(
-        result.parity
-    )
+    differing = [f"Differs: {describe_change(metric)}." for metric in found]
+    losses = [] if result.target else unproven_losses(result.metrics)
+    return differing + losses + parity_details(result.parity)
 
 
 def parity_details(parity: Parity | None) -> list[str]:
@@ -263,7 +281,7 @@ def _metrics_sentence(result: ExperimentSummary, switch: SwitchedFeature | None)
     tested = sum(metric.p_value is not None for metric in result.metrics)
     return (
         f"No difference between the arms: no fault in {clean}, and none of "
-        f"{counted(tested, 'metric')} stands out from the spread between boots."
+        f"{counted(tested, 'metric')} differs by more than it does between the boots of one arm."
     )
 
 

@@ -18,7 +18,7 @@ RESOLUTION = 0.01  # The relative spread of a metric is never taken to be less t
 QUIET_SPREAD = 0.5  # On an otherwise idle machine, this share of a speed's spread is assumed.
 # One delayed thread can cost a canary 10 ms, which is about this many seconds per token.
 TOKEN_RESOLUTION = 3e-4
-LEAST_COUNT = 3
+LEAST_COUNT, MOST_LOG_CHANGE = 3, 20
 UNDECIDED = 0.05  # An adjusted p-value up to here is worth more boots.
 # Metrics over the whole traffic are only comparable if these options were the same.
 TRAFFIC_OPTIONS = (
@@ -33,6 +33,8 @@ class _Test:
     change: float  # The second arm minus the first, on the scale that was compared.
     large: bool
     boots_for_unit_t: float = 0  # The boots per arm at which t would be 1.
+    error: float = 0  # The change's standard error, or 0 if the test has none.
+    degrees: float = math.inf
 
 
 def compare(arms: Sequence[Arm], alpha: float, quiet: bool = False) -> list[MetricComparison]:
@@ -64,10 +66,32 @@ def compare(arms: Sequence[Arm], alpha: float, quiet: bool = False) -> list[Metr
             metric.arm, metric.p_value, metric.adjusted_p = name, test.p, adjusted
             metric.worse = (test.change > 0) == RULES[metric.name].higher_is_worse
             metric.differs = test.large and adjusted <= alpha
+            metric.detectable = _detectable(metric, test, alpha / len(tests))
             metric.undecided = test.large and alpha < adjusted <= UNDECIDED
             if metric.undecided and test.boots_for_unit_t:
                 metric.boots_needed = math.ceil((z + 1) ** 2 * test.boots_for_unit_t + z**2 / 4)
     return metrics
+
+
+def _detectable(metric: MetricComparison, test: _Test, alpha: float) -> float | None:
+    """A measured change of this size would have passed the test, had no other metric changed."""
+    if not test.error:
+        return None
+    rule, change = (
+        RULES[metric.name],
+        -float(scipy.stats.t.ppf(alpha / 2, test.degrees)) * test.error,
+    )
+    if rule.unit == "%":
+        return min(1, max(change, rule.least))
+    change = min(MOST_LOG_CHANGE, max(change, math.log(rule.least)))
+    # The tested scale has a resolution, so the change is worked back to the metric's own.
+    first = Figure(metric.name, metric.scope, metric.arms[0].middle, 0)
+    value = (
+        math.exp(_logarithm(first) + (change if rule.higher_is_worse else -change)) - rule.offset
+    )
+    if (metric.name, metric.scope) == ("throughput", ALONE):
+        value /= 1 - value * TOKEN_RESOLUTION
+    return abs(value / first.value - 1) if first.value > 0 else None
 
 
 def _traffic(trial: Trial) -> str:
@@ -123,8 +147,6 @@ def _logarithm(figure: Figure) -> float:
 
 def _welch(a: list[float], b: list[float], floor: float, assumed: float, least: float) -> _Test:
     change, degrees = fmean(b) - fmean(a), len(a) + len(b) - 2.0
-    if not change:
-        return _Test(1, 0, False)
     spreads = [max(floor**2, variance(arm), 1e-18) for arm in (a, b) if len(arm) > 1]
     if degrees < FEWEST_DEGREES:
         spreads = [max([assumed**2, 1e-18, *spreads])] * 2
@@ -133,14 +155,17 @@ def _welch(a: list[float], b: list[float], floor: float, assumed: float, least: 
     parts = spreads[0] / len(a), spreads[1] / len(b)
     t = abs(change) / math.sqrt(sum(parts))
     if degrees < FEWEST_DEGREES:
-        p = 2 * NormalDist().cdf(-t)
+        p, degrees = 2 * NormalDist().cdf(-t), math.inf
     else:
         if min(len(a), len(b)) > 1:
             degrees = sum(parts) ** 2 / (
                 parts[0] ** 2 / (len(a) - 1) + parts[1] ** 2 / (len(b) - 1)
             )
         p = 2 * float(scipy.special.stdtr(degrees, -t))
-    return _Test(p, change, abs(change) >= least, sum(spreads) / change**2)
+    boots = sum(spreads) / change**2 if change else 0
+    return _Test(
+        p, change, bool(change) and abs(change) >= least, boots, math.sqrt(sum(parts)), degrees
+    )
 
 
 def _accuracy(first: list[Trial], second: list[Trial], scope: str) -> _Test | None:

@@ -65,9 +65,10 @@ def test_one_more_kind_of_wrong_reply_neither_ends_a_boot_nor_comes_before_explo
     new = finding("wrong_answer:code word", status="waiting", flags_tried=False)
     journal = journal_with(known, new)
     assert triage.can_wait(journal, new) and "empty" in triage.ignored_in(journal, [])
-    new.arms = ["no cache"]
-    assert not triage.can_wait(journal, new)
-    assert "empty" not in triage.ignored_in(journal, new.arms)
+    repeat = finding("divergence:cache", status="waiting", flags_tried=False)
+    assert triage.urgency(journal, new) < triage.urgency(journal, repeat)
+    known.status = "unconfirmed"
+    assert not triage.can_wait(journal, new) and "empty" not in triage.ignored_in(journal, [])
 
 
 def test_a_lapse_of_one_schema_keyword_hides_none_of_another():
@@ -87,8 +88,9 @@ def test_a_vague_signature_is_new_again_where_its_known_cause_is_absent():
     assert triage.known_as(journal, fault("crash:SIGSEGV"), [], [{*SCHEMA, "`n`"}]) is dead
     assert triage.known_as(journal, fault("crash:SIGSEGV"), [], [{"`n`"}]) is None
     assert triage.known_as(journal, fault("crash:assertion:a"), [], []) is named
-    assert "divergence:cache" not in triage.ignored_in(journal, [])
-    assert "divergence:cache" in triage.ignored_in(journal, ["--fast"])
+    dead.needs = ["--fast"]
+    assert "crash:SIGSEGV" not in triage.ignored_in(journal, [])
+    assert "crash:SIGSEGV" in triage.ignored_in(journal, ["--fast"])
 
 
 def test_a_feature_that_fails_is_one_finding_whether_or_not_it_had_worked_before():
