@@ -5,6 +5,10 @@ import re
 import shlex
 from collections.abc import Iterable, Iterator
 
+from msgspec.structs import asdict
+
+from repro.analysis.privacy.recording import public_options
+from repro.analysis.privacy.redactor import Redactor
 from repro.core.options import Options
 
 # These options name the server, and these the traffic of a soak.
@@ -43,6 +47,7 @@ def _quoted(word: str) -> str:
 
 def on_its_server(options: Options, *words: str, traffic: bool = False) -> str:
     """Adds the run's server to a command's `words`, and with `traffic` its workloads and budget."""
+    options = public_options(options, Redactor(asdict(options)))  # An old record may hold more.
     recorded_engine = words[0] in ("shrink", "replay") and not (options.launch or options.url)
     names = () if recorded_engine else (*SERVER, *(TRAFFIC if traffic else ()))
     rest = [*_spelled(options, (n for n in names if f"--{n.replace('_', '-')}" not in words))]

@@ -236,13 +236,14 @@ class Memory(Check):
     def reproduction(cls, fault: RecordedFault) -> Reproduction | None:
         if fault.cause != cls.signature:
             return None
-        read = [
-            (n, e.after["memory_mib"]) for n, e in enumerate(fault.past) if "memory_mib" in e.after
-        ]
-        if cls is not Memory or len(read) < 2:
+        if cls is not Memory or not fault.memory_mib:
             raise UncheckableError(f"a short script cannot read a server's {cls.what}")
-        (first, before), (last, after) = read[(len(read) - 1) // 2], read[-1]
-        rounds = math.ceil(2 * STEPS * STEP_MIB * (last - first) / max(1, after - before))
+        (since, before), (_, after) = (
+            fault.memory_mib[i] for i in (len(fault.memory_mib) // 2, -1)
+        )
+        requests = sum(exchange.began >= since for exchange in fault.past)
+        # A round may be shrunk to one request, and that may leak only half as much as the usual.
+        rounds = math.ceil(2 * STEPS * STEP_MIB * requests / max(1, after - before))
         return Reproduction(
             "With each round of these requests, the server's memory grows. Run it on that machine.",
             partial(find_memory_growth, steps=STEPS, step_mib=STEP_MIB),

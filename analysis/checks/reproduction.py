@@ -154,6 +154,7 @@ class RecordedFault:
     metrics: frozenset[str]  # The names of the readings that /metrics gave.
     profile: Profile
     options: Options  # Its `extra_body` is without the secret fields.
+    memory_mib: Sequence[tuple[float, float]] = ()  # The time and size of each reading before it.
 
     @property
     def subject(self) -> Exchange:

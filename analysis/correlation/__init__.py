@@ -12,7 +12,7 @@ from repro.analysis.commands import on_its_server
 from repro.analysis.correlation import factors, phrases
 from repro.analysis.correlation.factors import LOOK_AHEAD, NEAR_BOUNDARY, ConditionTest
 from repro.analysis.correlation.fault_data import FaultData, gather
-from repro.analysis.faults.location import Occurrence
+from repro.analysis.faults.location import SMALLEST_BOUNDARY, Occurrence
 from repro.analysis.results import Correlation, Factor
 from repro.analysis.wording import between, counted, fault_name, joined
 from repro.core.record import Record
@@ -221,6 +221,8 @@ def _cannot_tell(
     if result.faults == 1:
         once = "began once and then stayed" if data.persisted else "was seen once"
         lead = f"The {fault} {once}, so its trigger is unknown."
+        if data.faults["position"][0] >= SMALLEST_BOUNDARY - NEAR_BOUNDARY:
+            lead += f" It began {phrases.single(data, stated)}."
     else:
         lead = (
             f"The data cannot tell what {'else ' if follows else ''}the {fault} depends on. "

@@ -98,7 +98,8 @@ def conclude(folder: Path, verdict: str | None = None) -> NoReturn:
                 click.echo(f"  {one_line(note.text)}", err=True)
         else:
             tables.features(summary, in_full=info.options.workload == ("features",))
-            tables.latency(summary)
+            if not summary.shrink:
+                tables.latency(summary)
             if summary.baseline:
                 tables.metrics(summary.baseline.metrics, [EARLIER, LATEST])
             click.echo(f"\n{one_line(summary.server)}", nl=False)

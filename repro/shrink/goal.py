@@ -107,7 +107,11 @@ def reproduction_of(
         raise UncheckableError("no request came before it")
     t = record.info.origin + fault.seconds
     found = record.info.origin + fault.found_seconds
-    samples = (sample for sample in record.samples() if sample.source == "metrics")
+    metrics, memory = set[str](), []
+    for sample in record.samples():
+        metrics.update(sample.values if sample.source == "metrics" else ())
+        if sample.source == "process" and past[0].began <= sample.t <= t:
+            memory.append((sample.t, sample.values.get("memory_mib", 0)))
     recorded = RecordedFault(
         cause=fault.signature.partition(":")[2],
         t=t,
@@ -115,7 +119,8 @@ def reproduction_of(
         diff=fault.reply_diff,
         past=past,
         events=[event for event in record.events() if t - 1 <= event.t < max(t, found) + 60],
-        metrics=frozenset(name for sample in samples for name in sample.values),
+        metrics=frozenset(metrics),
+        memory_mib=memory,
         profile=record.info.profile or Profile(),
         options=options,
     )

@@ -29,6 +29,15 @@ def shrunk(folder, mode, *arguments):
 
 
 @pytest.mark.long
+def test_a_memory_leak_gets_its_rate_and_a_script_that_reads_the_memory(tmp_path):
+    given = ("--workload", "revisit", "--duration", "40s", "--fault", "resource_leak")
+    _, summary, output = soak(tmp_path, *launch("leaky"), *given)
+    assert summary["sentence"] == "The server leaked resources.", output
+    assert "MiB a minute, and it is not levelling off" in output and "run out in" in output
+    assert shrunk(tmp_path, "leaky")["requests"] == 1
+
+
+@pytest.mark.long
 def test_a_shrink_keeps_its_own_crash_and_does_not_slide_to_another(tmp_path):
     assert "too long" in faulty_run(tmp_path, "two bugs")
     status, summary, output = command("shrink", tmp_path, *launch("two bugs"), "--boots", 2)

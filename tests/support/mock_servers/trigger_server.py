@@ -62,6 +62,8 @@ class Handler(BaseHTTPRequestHandler):
         said = [message.get("content") or "" for message in body["messages"]]
         if mode == "tokens" and seen["tokens"] > 3000:
             die("the pool is used up")
+        if mode == "leaky":
+            seen["prompts"].insert(0, os.urandom(1 << 18))
         if mode == "tool result" and any(m["role"] == "tool" for m in body["messages"]):
             die("a tool result has no call")
         if mode == "two bugs" and len(said[-1]) < 30:

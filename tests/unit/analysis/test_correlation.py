@@ -52,8 +52,8 @@ def test_an_onset_at_21025_is_placed_there_and_is_no_boundary(tmp_path):
 
 def test_one_conversation_that_goes_wrong_from_21025_on(tmp_path):
     found = spoiled(tmp_path, growing(), lambda turn: turn.prompt + turn.generated >= 21_025)
-    assert "had one onset" in found.sentence and "20,867 to 21,249, which is no" in found.sentence
-    assert "moved together" in found.sentence and "--max-context" in found.next_run
+    assert "began once" in found.sentence and "20,867 to 21,249, which is no" in found.sentence
+    assert "either may be" in found.sentence and "--max-context" in found.next_run
 
 
 def test_many_conversations_that_each_go_wrong_from_21025_on(tmp_path):
@@ -167,7 +167,8 @@ def test_the_placement_and_the_correlation_agree_on_a_boundary(tmp_path, positio
     if near:
         assert nearest.at == near and f"{near:,}" in sentence and "no boundary" not in sentence
     else:
-        assert abs(nearest.offset) > 64 and "no boundary" in sentence
+        assert abs(nearest.offset) > 64 and ("no boundary" in sentence) == (position > 256)
+    assert ("position" in summary.sentence) == (abs(nearest.offset) <= 8)
 
 
 def test_boots_that_die_on_the_same_request_count_as_one(tmp_path):
