@@ -7,10 +7,10 @@ import os
 import socket
 import tempfile
 import zlib
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 from unittest import mock
 
 from msgspec.structs import replace
@@ -18,6 +18,7 @@ from msgspec.structs import replace
 from repro import __version__
 from repro.core.options import Options, SetupError
 from repro.core.record import write_whole
+from repro.experiments.jobs import LostError
 from repro.runner import host
 
 CORES = 2  # A boot takes one core for the server and one for its harness.
@@ -54,7 +55,7 @@ def local_cluster(**head: Any) -> Iterator[Any]:
                 cluster.shutdown()
 
 
-def connect(address: str, stack: contextlib.ExitStack) -> Any:
+def _connect(address: str, stack: contextlib.ExitStack) -> Any:
     """Returns the `ray` module, joined to the cluster until the stack closes."""
     if importlib.util.find_spec("ray") is None:
         raise SetupError("--ray needs Ray. Install it: pip install 'ray>=2.40'")
@@ -71,6 +72,56 @@ def connect(address: str, stack: contextlib.ExitStack) -> Any:
         raise SetupError(f"Cannot join the Ray cluster at {address}: {error}") from error
     stack.callback(ray.shutdown)
     return ray
+
+
+class Capacity(NamedTuple):
+    node: str
+    cores: float
+    gpus: float
+
+
+class RayCluster:
+    """A joined cluster. `gpus` is how many each boot gets; by default one, if there are any."""
+
+    def __init__(self, address: str, gpus: int | None) -> None:
+        # A cluster on this machine changes our environment, so its boots get the earlier one.
+        self.environment = dict(os.environ) if address == "local" else None
+        with contextlib.ExitStack() as stack:
+            self.ray = _connect(address, stack)
+            has_gpus = self.ray.cluster_resources().get("GPU", 0) >= 1
+            self.gpus = int(has_gpus) if gpus is None else gpus
+            if not self.nodes():
+                raise SetupError(f"No node of the Ray cluster has a CPU and {self.gpus} GPUs.")
+            self._stack = stack.pop_all()
+
+    def nodes(self) -> list[Capacity]:
+        """The nodes that can run a boot now."""
+        found = (
+            Capacity(node["NodeID"], *(node["Resources"].get(name, 0) for name in ("CPU", "GPU")))
+            for node in self.ray.nodes()
+            if node["Alive"]
+        )
+        return [each for each in found if each.cores and each.gpus >= self.gpus]
+
+    def result(self, task: Any, where: str = "a Ray node") -> Any:
+        """Raises LostError if the task's worker died, and SetupError if the task itself failed."""
+        errors = self.ray.exceptions
+        try:
+            return self.ray.get(task)
+        except errors.RayError as error:
+            cause = error.cause if isinstance(error, errors.RayTaskError) else None
+            if isinstance(cause, Exception) and not isinstance(cause, LostError):
+                hint = " Install repro on every node." * isinstance(cause, ImportError)
+                raise SetupError(f"On {where}: {cause}{hint}") from error
+            raise LostError from error
+
+    def leave(self, tasks: Collection[Any], last: Callable[[], object] = lambda: None) -> None:
+        """Cancels the tasks, each of which stops its server, and then calls `last`."""
+        with self._stack, contextlib.suppress(self.ray.exceptions.RayError):
+            for task in tasks:
+                self.ray.cancel(task)
+            self.ray.wait(list(tasks), num_returns=len(tasks) or 1, timeout=30)
+            last()
 
 
 def _this_machine() -> dict[str, int]:
@@ -132,9 +183,8 @@ class Origin:
             raise SetupError(
                 f"{socket.gethostname()} has repro {__version__}, and this machine {self.version}."
             )
-        with contextlib.suppress(
-            OSError
-        ):  # If the nodes share this folder, relative commands work.
+        # If the nodes share this folder, relative commands work.
+        with contextlib.suppress(OSError):
             os.chdir(self.directory)
         environment = dict(self.environment or os.environ)
         with tempfile.TemporaryDirectory(prefix="repro-boot-") as scratch:

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import os
 import secrets
 import shutil
 import tempfile
@@ -16,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from repro.core.options import SetupError
-from repro.experiments.cluster import CORES, Origin, connect, pack, unpack
+from repro.experiments.cluster import CORES, Origin, RayCluster, pack, unpack
 from repro.experiments.folders import RUN_FILES
 from repro.experiments.jobs import Job, JobResult, LostError, run_here
 
@@ -98,17 +97,12 @@ class RayPool(BootPool):
     ) -> None:
         super().__init__(folder, say)
         self._one_a_node, self._experiment = one_a_node, secrets.token_hex(8)
-        self._environment = dict(os.environ) if address == "local" else None
         self._nodes: dict[str, Node] = {}
         self._tasks: dict[Any, tuple[Job, Node]] = {}
         self._teams: Counter[str] = Counter()  # How many teams each node has been given.
-        with contextlib.ExitStack() as stack:
-            self._ray = connect(address, stack)
-            has_gpus = self._ray.cluster_resources().get("GPU", 0) >= 1
-            self._gpus = int(has_gpus) if gpus is None else gpus
-            if not self._survey():
-                raise SetupError(f"No node of the Ray cluster has a CPU and {self._gpus} GPUs.")
-            self._stack = stack.pop_all()
+        self._cluster = RayCluster(address, gpus)
+        self._ray, self._gpus = self._cluster.ray, self._cluster.gpus
+        self._survey()
         say(f"Ray runs up to {self.width} boots at once, on {len(self._nodes)} node(s).")
 
     @property
@@ -130,27 +124,21 @@ class RayPool(BootPool):
             served = time.monotonic()
 
     def close(self) -> None:
-        with self._stack, contextlib.suppress(self._ray.exceptions.RayError):
-            for task in self._tasks:
-                self._ray.cancel(task)
-            # Each task stops its server before it ends.
-            self._ray.wait(list(self._tasks), num_returns=len(self._tasks) or 1, timeout=30)
-            tidying = [
-                self._task(remove_worktrees, node, num_cpus=0).remote(self._experiment)
-                for node in self._nodes.values()
-            ]
-            self._ray.get(tidying, timeout=30)
+        def tidy() -> None:
+            tasks = (
+                self._task(remove_worktrees, node, num_cpus=0) for node in self._nodes.values()
+            )
+            self._ray.get([task.remote(self._experiment) for task in tasks], timeout=30)
+
+        self._cluster.leave(self._tasks, tidy)
 
     def _survey(self) -> dict[str, Node]:
         known, self._nodes = self._nodes, {}
-        for found in self._ray.nodes():
-            cores, gpus = (found["Resources"].get(name, 0) for name in ("CPU", "GPU"))
+        for key, cores, gpus in self._cluster.nodes():
             slots = int(gpus // self._gpus if self._gpus else max(1, cores // CORES))
-            if found["Alive"] and cores and slots:
-                slots = 1 if self._one_a_node else slots
-                key, share = found["NodeID"], min(CORES, int(100 * cores / slots) / 100)
-                fresh = Node(key, key[:8], slots, int(share) or share)
-                self._nodes[key] = known.get(key, fresh)
+            slots = 1 if self._one_a_node else slots
+            share = min(CORES, int(100 * cores / slots) / 100)
+            self._nodes[key] = known.get(key, Node(key, key[:8], slots, int(share) or share))
         return self._nodes
 
     def _dispatch(self, waiting: deque[Job], may_start: MayStart) -> None:
@@ -170,7 +158,7 @@ class RayPool(BootPool):
                 self._start(job, node)
 
     def _start(self, job: Job, node: Node) -> None:
-        sent = RemoteJob(job, self._experiment, Origin.here(job.options, self._environment))
+        sent = RemoteJob(job, self._experiment, Origin.here(job.options, self._cluster.environment))
         task = self._task(run_on_node, node, num_cpus=node.cores, num_gpus=self._gpus)
         self._tasks[task.remote(sent)] = job, node
         node.running += 1
@@ -180,15 +168,11 @@ class RayPool(BootPool):
         return self._ray.remote(scheduling_strategy=pinned, max_retries=0, **needs)(function)
 
     def _collect(self, task: Any, waiting: deque[Job]) -> JobResult | None:
-        (job, node), errors = self._tasks.pop(task), self._ray.exceptions
+        job, node = self._tasks.pop(task)
         node.running -= 1
         try:
-            done, files = self._ray.get(task)
-        except errors.RayError as error:
-            cause = error.cause if isinstance(error, errors.RayTaskError) else None
-            if isinstance(cause, Exception) and not isinstance(cause, LostError):
-                hint = " Install repro on every node." if isinstance(cause, ImportError) else ""
-                raise SetupError(f"On the Ray node {node.name}: {cause}{hint}") from error
+            done, files = self._cluster.result(task, f"the Ray node {node.name}")
+        except LostError:
             self._lose(job, f"its worker on the node {node.name} died")
             node.distrusted_until = time.monotonic() + DISTRUST_SECONDS
             node.waiting.appendleft(job)

@@ -1,7 +1,5 @@
 """Runs a hunt's tasks side by side: as processes on this machine, or on a Ray cluster."""
 
-import contextlib
-import os
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -14,9 +12,9 @@ from typing import Any, NamedTuple
 import msgspec
 from msgspec.structs import replace
 
-from repro.core.options import SetupError
-from repro.experiments.cluster import CORES, Origin, connect, pack, unpack
+from repro.experiments.cluster import CORES, Origin, RayCluster, pack, unpack
 from repro.experiments.folders import RUN_FILES
+from repro.experiments.jobs import LostError
 from repro.experiments.worker import INTERRUPTED
 from repro.hunt.tasks import LEARNED, Task
 from repro.process import run_module
@@ -94,27 +92,14 @@ def run_on_node(
 
 class RayWorkers(Workers):
     def __init__(self, address: str, gpus: int | None, one_a_node: bool) -> None:
-        self._environment = dict(os.environ) if address == "local" else None
+        self._cluster, self._one_a_node = RayCluster(address, gpus), one_a_node
+        self._ray, self._gpus = self._cluster.ray, self._cluster.gpus
         self._running: dict[Any, Path] = {}
-        self._one_a_node = one_a_node
-        with contextlib.ExitStack() as stack:
-            self._ray = connect(address, stack)
-            has_gpus = self._ray.cluster_resources().get("GPU", 0) >= 1
-            self._gpus = int(has_gpus) if gpus is None else gpus
-            if not self.width:
-                raise SetupError(f"No node of the Ray cluster has a CPU and {self._gpus} GPUs.")
-            self._stack = stack.pop_all()
-
-    def _nodes(self) -> list[tuple[float, float]]:
-        """The cores and the GPUs of each node that can run a boot."""
-        alive = (node["Resources"] for node in self._ray.nodes() if node["Alive"])
-        found = ((each.get("CPU", 0), each.get("GPU", 0)) for each in alive)
-        return [(cores, gpus) for cores, gpus in found if cores and gpus >= self._gpus]
 
     @property
     def _cores(self) -> float:
         """A task that needs more than half of any node's cores has its node to itself."""
-        sizes = [cores for cores, _ in self._nodes()] or [CORES]
+        sizes = [node.cores for node in self._cluster.nodes()] or [CORES]
         return max(sizes) // 2 + 1 if self._one_a_node else min(CORES, *sizes)
 
     @property
@@ -122,33 +107,25 @@ class RayWorkers(Workers):
         each = self._cores
         return sum(
             int(min(cores // each, gpus // self._gpus if self._gpus else cores))
-            for cores, gpus in self._nodes()
+            for _, cores, gpus in self._cluster.nodes()
         )
 
     def start(self, task: Task, folder: Path) -> None:
         remote = self._ray.remote(num_cpus=self._cores, num_gpus=self._gpus, max_retries=0)
-        origin = Origin.here(task.options, self._environment)
+        origin = Origin.here(task.options, self._cluster.environment)
         self._running[remote(run_on_node).remote(task, pack(folder, FILES), origin)] = folder
 
     def ended(self) -> dict[Path, Ending]:
         time.sleep(POLL_SECONDS)
-        running, errors, endings = list(self._running), self._ray.exceptions, {}
+        running, endings = list(self._running), {}
         for done in self._ray.wait(running, num_returns=len(running) or 1, timeout=0)[0]:
             folder = self._running.pop(done)
             try:
-                endings[folder], files = self._ray.get(done)
+                endings[folder], files = self._cluster.result(done)
                 unpack(files, folder, FILES)
-            except errors.RayError as error:
-                cause = error.cause if isinstance(error, errors.RayTaskError) else None
-                if isinstance(cause, Exception):
-                    hint = " Install repro on every node." * isinstance(cause, ImportError)
-                    raise SetupError(f"On a Ray node: {cause}{hint}") from error
+            except LostError:
                 endings[folder] = Ending(INTERRUPTED)
         return endings
 
     def close(self) -> None:
-        with self._stack, contextlib.suppress(self._ray.exceptions.RayError):
-            for task in self._running:
-                self._ray.cancel(task)
-            # Each task stops its server before it ends.
-            self._ray.wait(list(self._running), num_returns=len(self._running) or 1, timeout=30)
+        self._cluster.leave(self._running)
