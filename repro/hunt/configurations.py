@@ -113,13 +113,14 @@ class Configurations:
 
     def choose(self, rng: Random, running: Sequence[list[str]]) -> list[str]:
         """Takes the configuration that promises the most for its time, start-up included."""
-        booted = [boot for boot in self._journal.boots if boot.ready]
-        lately = [*(boot.arms for boot in booted), *running][1 - BASE_EVERY :]
+        booted, bases = [boot for boot in self._journal.boots if boot.ready], self.bases()
         if not any(boot.ready for boot in self._journal.boots[-2:]):
             return []  # The fault may lie with the machine, and not with those flags.
-        begun = sum(boot.cases for boot in booted) >= BASE_CASES or len(booted) >= BASE_EVERY
-        if (all(lately) or not begun) and not self._is_doomed([]):
-            return []
+        history = [*(boot.arms for boot in booted), *running]
+        on_a_base = [boot.cases for boot in booted if boot.arms in bases]
+        begun = sum(on_a_base) >= BASE_CASES or len(on_a_base) >= BASE_EVERY
+        if bases and not (begun and any(arms in bases for arms in history[1 - BASE_EVERY :])):
+            return min(bases, key=history.count)
         by_arms: defaultdict[tuple[str, ...], list[float]] = defaultdict(list)
         for boot in booted:
             by_arms[tuple(boot.arms)].append(boot.gain / max(1, boot.seconds))
@@ -134,6 +135,14 @@ class Configurations:
             return (promises[key] + 1e-3) * factor * rng.uniform(0.5, 1.5)
 
         return list(max(promises, key=worth))
+
+    def bases(self) -> list[list[str]]:
+        """The user's command or, if any request may crash that, each switch that cures it."""
+        if not self._is_doomed([]):
+            return [[]]
+        failed = [boot.arms for boot in _failed(self._journal)]
+        cures = ([arm] for arm in self.switches_off([]))
+        return [arms for arms in cures if not self._is_doomed(arms) and arms not in failed]
 
     def _is_doomed(self, names: Collection[str]) -> bool:
         findings = self._journal.having("confirmed", "duplicate")

@@ -33,6 +33,7 @@ LEAST_SECONDS = 10  # No boot is begun with less time than this left to explore.
 WAITING_SHARE = 0.3
 # A shrink gets the first seconds and the second number of start-ups.
 SHRINK_TIME, SHORT_SHRINK_TIME = (180, 10), (60, 6)
+LEAST_SHRINK, SHRINK_SHARE = 45, 0.1  # In a short hunt, it only gets this share of the duration.
 HANG_TIMES = 4  # Each attempt has to wait a hang out, so that gets this many times the seconds.
 VACANCY_SECONDS, SAVE_SECONDS = 300, 30
 
@@ -114,7 +115,9 @@ class Coordinator:
         ]
         due.sort(key=partial(triage.urgency, journal))
         can_explore = self._left > self._start_up + LEAST_SECONDS
-        if due and self._left > 0:
+        if self._left <= 0:  # Until its flags are known, a finding may be a duplicate.
+            due = [finding for finding in due if finding.status == "confirmed"]
+        if due:
             width, each = self._workers.width, 5 * self._start_up + LEAST_SECONDS
             behind = journal.triage_seconds < WAITING_SHARE * width * self._now
             closing = len(due) * each > width * self._left or not can_explore
@@ -161,6 +164,7 @@ class Coordinator:
         task: Task
         if finding.status == "waiting":
             seconds, boots = SHORT_SHRINK_TIME if can_wait else SHRINK_TIME
+            seconds = min(seconds, max(LEAST_SHRINK, SHRINK_SHARE * (self._now + self._left)))
             seconds *= HANG_TIMES if finding.fault.kind == "hang" else 1
             task = Confirm(options, signature, seconds + boots * self._start_up)
             self._say(f"Confirming and shrinking {finding.name}.")

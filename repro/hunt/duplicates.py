@@ -10,6 +10,13 @@ from repro.hunt.traits import COMMON, VERY_SHORT
 from repro.hunt.triage import WRONG_REPLIES, is_mild, says_little
 from repro.workloads.features import by_name
 
+# Shrinking makes any prompt very short that it can. The others only say how a check happened to
+# put a prompt, or to get a reply that is long enough to compare.
+INCIDENTAL = {
+    VERY_SHORT, "a list as the prompt", "a message of the role `assistant`", "`min_tokens`",
+    "`ignore_eos`", "`chat_template_kwargs`", "`reasoning_effort`",
+}  # fmt: skip
+
 
 def original_of(journal: Journal, finding: Finding) -> Finding | None:
     """Returns the earlier finding that this one is a duplicate of."""
@@ -37,8 +44,9 @@ def _family(fault: Fault) -> str | None:
 
 
 def _trigger(finding: Finding) -> set[str]:
-    """Shrinking makes any prompt very short that it can."""
-    return {*finding.trigger} - {VERY_SHORT}
+    return {*finding.trigger} - (
+        INCIDENTAL if finding.fault.kind in WRONG_REPLIES else {VERY_SHORT}
+    )
 
 
 def _flags(finding: Finding, other: Finding) -> set[tuple[str, bool]]:

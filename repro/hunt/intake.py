@@ -66,7 +66,9 @@ class Intake:
         self._hunt.corpus.merge(learned.corpus)
         journal.statuses |= learned.statuses
         journal.tried.setdefault(" ".join(arms), set()).update(learned.tried)
-        journal.turns |= {k: max(n, journal.turns.get(k, 0)) for k, n in learned.turns.items()}
+        # A workload has not shown all that it can if flags held it back, or a fault cut it short.
+        if arms in self._hunt.configurations.bases() and all(map(triage.is_mild, summary.faults)):
+            journal.turns |= {k: max(n, journal.turns.get(k, 0)) for k, n in learned.turns.items()}
         if not (journal.server or arms):
             journal.server, journal.flags, journal.hosts = info.server, info.flags, hosts_of(info)
             journal.has_gpu = bool(info.hardware.get("gpus"))

@@ -56,6 +56,7 @@ def test_a_crash_that_no_request_avoids_moves_the_hunt_to_flags_that_cure_it():
     crash = finding("crash:illegal_memory", cured_by=["no drafts"])
     boots = booted(journal_with(crash), VLLM, [], 12)
     assert sum("no drafts" in arms for arms in boots) >= 8
+    assert boots[1] == ["no drafts"] and boots.count(boots[1]) >= 2
 
 
 def test_arms_change_the_command_and_leave_out_what_it_has():
