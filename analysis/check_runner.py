@@ -52,7 +52,9 @@ class CheckRunner:
         elif isinstance(item, Event):
             self._each(lambda check: check.feed_event(item))
         elif exchange:
-            if not exchange.lost_to_a_stall:
+            if exchange.lost_to_a_stall:
+                self._each(lambda check: check.on_lost(exchange))
+            else:
                 self._each(lambda check: check.review(exchange))
             if exchange.control:
                 self._each(lambda check: check.follow_ups.answer(exchange))

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 
 from msgspec.structs import asdict
 
+from repro.analysis.privacy import is_redacted
 from repro.analysis.privacy.recording import public_options
 from repro.analysis.privacy.redactor import Redactor
 from repro.core.options import Options
@@ -18,7 +19,7 @@ SERVER = (
 )  # fmt: skip
 TRAFFIC = (
     "workload", "trace", "prompts", "raw", "shots", "concurrency", "seed", "max_tokens",
-    "max_context", "check", "reference", "max_kl", "duration", "tokens",
+    "max_context", "check", "reference", "max_kl", "ignore", "duration", "tokens",
 )  # fmt: skip
 WITH_COMMAS = ("gpus", "workload")
 
@@ -52,5 +53,7 @@ def on_its_server(options: Options, *words: str, traffic: bool = False) -> str:
     names = () if recorded_engine else (*SERVER, *(TRAFFIC if traffic else ()))
     rest = [*_spelled(options, (n for n in names if f"--{n.replace('_', '-')}" not in words))]
     rest += ["--stress"] * (options.stress and words[0] in ("soak", "explain"))
-    rest += ["--", *options.flags] if options.flags and not recorded_engine else []
+    # A model's folder and a secret are never taken from a record.
+    given_anew = any(flag.startswith("--model") or is_redacted(flag) for flag in options.flags)
+    rest += ["--", *options.flags] if options.flags and (given_anew or not recorded_engine) else []
     return " ".join(["repro", *map(_quoted, (*words, *rest))])

@@ -12,7 +12,7 @@ NEARLY = 0.9  # A context of this share of the limit counts as having reached it
 
 def not_reached(info: RunInfo, exposure: Exposure) -> Iterator[str]:
     profile = info.profile
-    if profile is None or info.options.replay or info.options.ticket:
+    if profile is None or not exposure.completed or info.options.replay or info.options.ticket:
         return
     longest, limit = exposure.longest_context, profile.context_limit
     if not limit or longest < NEARLY * limit:

@@ -60,11 +60,14 @@ def _doubts(
         yield f"the run was cut off after {tally.silence_at_end:.0f} s without a token"
     yield from _too_little_traffic(info, tally, first)
     required = set(info.options.require)
-    for name in required.intersection(RESULT_NAMES).difference(check.name for check in checks):
+    made = {name for check in checks for name in (check.name, check.name.partition("/")[0])}
+    for name in required.intersection(RESULT_NAMES) - made:
         yield f"{name} is required, and there was nothing for it to check"
-    required.add("slo")  # It only has results if `--slo` asked for them.
-    for check in checks:
-        if check.verdict is Verdict.UNKNOWN and required & {check.name, check.name.split("/")[0]}:
+    for check in (check for check in checks if check.verdict is Verdict.UNKNOWN):
+        kind, _, part = check.name.partition("/")
+        if kind == "slo":
+            yield f"the objective `{part}` could not be judged, as {check.reason}"
+        elif required & {check.name, kind}:
             yield f"{check.name} is required and was not checked, as {check.reason}"
 
 

@@ -121,7 +121,7 @@ class MetricComparison(Struct, kw_only=True):
             return ""
         rule = RULES[self.name]
         size = (
-            f"{100 * self.detectable:.2g} points" if rule.unit == "%" else f"{self.detectable:,.0%}"
+            f"{100 * self.detectable:.3g} points" if rule.unit == "%" else f"{self.detectable:,.0%}"
         )
         return f"{'+' if rule.higher_is_worse else '-'}{size}"
 

@@ -13,6 +13,7 @@ from repro.analysis.faults.location import Boundary
 from repro.core.record import RunInfo
 from repro.monitors.logs.lines import ESCAPES
 from repro.servers import named
+from repro.servers.embedded import DIALECT as EMBEDDED
 
 # Controls, and the marks that reorder text on a screen.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -42,20 +43,23 @@ FEATURES = {
 
 
 def server_name(info: RunInfo) -> str:
-    """A server that only imitates a dialect's metrics is named by its models' owner."""
-    dialect, owner = named(str(info.server.get("dialect"))), info.profile and info.profile.owner
-    name = dialect.title
-    if not (info.options.launch or info.options.url):
+    """It is empty if the server is not known, or may only imitate a known one's metrics."""
+    options, dialect = info.options, named(str(info.server.get("dialect")))
+    name, version = dialect.title, info.server.get("version")
+    owner = info.profile and info.profile.owner
+    by_default = info.command != "watch" and not (options.launch or options.url)
+    if by_default or re.search(EMBEDDED.program, options.launch or ""):
         name = "repro's embedded engine"
     elif owner and dialect.owned_by not in ("", owner) and not dialect.front_page:
-        name = owner
-    version = info.server.get("version")
+        name = ""
     return f"{name} {version}" if name and version else name
 
 
 def introduction(info: RunInfo) -> str:
     model = info.server.get("model") or (info.profile and info.profile.model)
-    name = server_name(info) or "An OpenAI-compatible server"
+    name = server_name(info) or (
+        "A server" if info.command == "watch" else "An OpenAI-compatible server"
+    )
     return f"{name}, serving {model}" if model else name
 
 

@@ -99,6 +99,7 @@ def measure(job: Job) -> dict[str, object]:
         "method": job.method,
         "seed": job.seed,
         "seconds": round(min(found), 1) if found else None,
+        "budget": job.seconds,
         "cases": assignment.cases,
         "signatures": [fault.signature for fault in faults],
     }
@@ -128,15 +129,19 @@ def main() -> None:
     parser.add_argument("--method", action="append", choices=METHODS)
     parser.add_argument("--jobs", type=int, default=1)
     given = parser.parse_intermixed_args()
+    targets = {"planted": planted, "known": known}[given.bugs]()
+    if unknown := set(given.names) - {target.name for target in targets}:
+        parser.error(f"There is no bug named {unknown.pop()}.")
     out = given.out or Path(f"runs/hunting-{given.bugs}.jsonl")
     out.parent.mkdir(parents=True, exist_ok=True)
     out.touch()
     rows = [json.loads(line) for line in out.read_text().splitlines()]
+    rows = [row for row in rows if row["budget"] == given.seconds]
     done = {(row["name"], row["method"], row["seed"]) for row in rows}
     jobs = [
         Job(target, method, seed, given.seconds)
         for seed in range(given.seeds)
-        for target in {"planted": planted, "known": known}[given.bugs]()
+        for target in targets
         for method in given.method or METHODS
         if target.name in (given.names or [target.name]) and (target.name, method, seed) not in done
     ]

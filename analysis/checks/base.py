@@ -141,6 +141,9 @@ class Check:
     def review(self, exchange: Exchange) -> None:
         """A request has ended, however it did."""
 
+    def on_lost(self, exchange: Exchange) -> None:
+        """A request has ended that is not reviewed, since the harness stalled during it."""
+
     def boot(self) -> None:
         """Set up what holds for one boot of the server only."""
 

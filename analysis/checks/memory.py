@@ -58,8 +58,8 @@ def read_proc(path: str, link: bool = False) -> str:
         return ""
 
 
-def server_processes(url: str) -> list[str]:
-    """The ids of the process that listens at the URL, and of its descendants."""
+def listening_at(url: str) -> list[str]:
+    """Returns the ids of the processes that listen at the URL."""
     address = urlsplit(url if "//" in url else f"//{url}")
     rows = map(str.split, (read_proc("/proc/net/tcp") + read_proc("/proc/net/tcp6")).splitlines())
     port = f":{address.port or 80:04X}"
@@ -69,27 +69,29 @@ def server_processes(url: str) -> list[str]:
     is_proxy = any(re.match("docker|ssh|rootless", read_proc(f"/proc/{p}/comm")) for p in found)
     if is_proxy or not found or address.hostname not in ("localhost", "127.0.0.1", "::1"):
         raise LookupError("run this beside the server, as its user, so that /proc shows its memory")
-    status = {pid: read_proc(f"/proc/{pid}/status") for pid in {f.split("/")[2] for f in files}}
-    for pid in found:
-        found += [p for p in status if f"PPid:\t{pid}\n" in status[p] and p not in found]
     return found
 
 
-def memory_mib(pids: list[str], fields: str) -> float:
-    status = "".join(read_proc(f"/proc/{pid}/status") for pid in pids)
-    return sum(map(int, re.findall(rf"(?:{fields}):\s+(\d+)", status))) / 1024
+def memory_mib(listeners: list[str]) -> tuple[float, float]:
+    """Returns what is in use and what is allocated, with the workers that have started since."""
+    files = glob.glob("/proc/[0-9]*/status")  # noqa: PTH207
+    status, pids = {file.split("/")[2]: read_proc(file) for file in files}, list(listeners)
+    for pid in pids:
+        pids += [p for p in status if f"PPid:\t{pid}\n" in status[p] and p not in pids]
+    text = "".join(status.get(pid, "") for pid in pids)
+    used, allocated = (
+        sum(map(int, re.findall(rf"(?:{fields}):\s+(\d+)", text))) / 1024
+        for fields in ("RssAnon|VmSwap", "VmData")
+    )
+    return used, allocated
 
 
 async def find_memory_growth(server: Server, steps: int, step_mib: float) -> str | None:
     """Memory must be both allocated and used, and its last step may not come much more slowly."""
-    pids, rounds = server_processes(server.url), 0
-
-    def read() -> tuple[float, float]:
-        return memory_mib(pids, "RssAnon|VmSwap"), memory_mib(pids, "VmData")
-
-    marks = [(0, *read())]
+    listeners, rounds = listening_at(server.url), 0
+    marks = [(0, *memory_mib(listeners))]
     while await next_round(server):
-        rounds, (used, allocated) = rounds + 1, read()
+        rounds, (used, allocated) = rounds + 1, memory_mib(listeners)
         _, used_then, allocated_then = marks[-1]
         if min(used - used_then, allocated - allocated_then) >= step_mib:
             marks.append((rounds, used, allocated))

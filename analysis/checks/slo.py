@@ -56,6 +56,9 @@ class Slo(Check):
         if exchange.id in self._calm and exchange.workload != "canary":
             self._timings.add(exchange)
         self._left_out += exchange.id in self._overloaded and exchange.is_subject
+        self.on_lost(exchange)
+
+    def on_lost(self, exchange: Exchange) -> None:
         self._calm.discard(exchange.id)
         self._overloaded.discard(exchange.id)
 
@@ -75,7 +78,7 @@ class Slo(Check):
             f"p{objective.percentile:g} of the {title} is {format_ms(measured)}, against a limit "
             f"of {format_ms(objective.limit_ms)}, over {len(rows):,} requests{left_out}"
         )
-        if measured < objective.limit_ms:
+        if measured < objective.limit_ms or (measured == objective.limit_ms and "=" in name):
             return Result(name, Verdict.PASS, words, {"ms": measured})
         slow = rows[values >= objective.limit_ms]
         workloads = list(self._timings.workloads)

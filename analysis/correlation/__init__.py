@@ -8,7 +8,6 @@ A factor is named if the faults are more concentrated under some condition than 
 from collections.abc import Sequence
 from typing import Any
 
-from repro.analysis.commands import on_its_server
 from repro.analysis.correlation import factors, phrases
 from repro.analysis.correlation.factors import LOOK_AHEAD, NEAR_BOUNDARY, ConditionTest
 from repro.analysis.correlation.fault_data import FaultData, gather
@@ -58,10 +57,6 @@ def correlate(
     result.factors = [*settings, *result.factors]
     result.named = [factor.name for factor in result.factors if factor.named]
     result.sentence = " ".join(filter(None, sentences))
-    if brief := result.next_run:
-        words, options = brief.split()[1:], runs[0][0].info.options
-        result.next_run = on_its_server(options, *words)
-        result.sentence = result.sentence.replace(f"`{brief}`", f"`{result.next_run}`")
     return result
 
 
@@ -197,15 +192,15 @@ def _against_tokens(result: Correlation, data: FaultData, factor: str) -> str:
     if not phrases.grew_together(data):
         return (
             "A token total would not have fallen just there; "
-            f"`{result.next_run}` would show if it needs that length."
+            f"`{result.next_run}` on the same server would show if it needs that length."
         )
     next(f for f in result.factors if f.named).confounded_with = ["tokens since boot"]
     return _IN_STEP.format(result.next_run)
 
 
 _IN_STEP = (
-    "The context grew along with the total of tokens, so either may be the cause. `{}` would tell "
-    "them apart: it generates as many tokens with short contexts."
+    "The context grew along with the total of tokens, so either may be the cause. `{}` on the "
+    "same server would tell them apart: it generates as many tokens with short contexts."
 )
 
 

@@ -212,5 +212,5 @@ def confounded(first: Condition, confounders: list[Condition], data: FaultData, 
     others = joined([words(confounder, data) for confounder in confounders])
     return (
         f"But that moved together with {others}, so the data cannot tell them apart. `{run}` "
-        f"would: it takes away the {name(first)}."
+        f"on the same server would: it takes away the {name(first)}."
     )

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from repro.analysis import wording
-from repro.analysis.checks.registry import KINDS, kind_of
+from repro.analysis.checks.registry import KINDS, STANDING, kind_of
 from repro.analysis.commands import on_its_server
 from repro.analysis.faults.listing import Fault, is_lasting
 from repro.analysis.privacy import REDACTED
@@ -45,7 +45,7 @@ def how_sure(summary: Summary) -> Iterator[str]:
         yield f"It came back on {needs.faulted} of {wording.counted(needs.boots, 'further boot')}."
     if shrunk and shrunk.verified:
         yield shrunk.sentence
-    elif not needs and not fault.impact.tries and fault.count == 1:
+    elif not (needs or fault.impact.tries or fault.kind in STANDING) and fault.count == 1:
         yield "It was seen once, so how often it comes is not known."
 
 
@@ -79,11 +79,17 @@ def what_next(
     elif info.command == "explain":
         yield "No flag was tried. `--suspect` names some, for a server that `--launch` starts."
     yield from _toward_a_script(summary, options, files, str(folder))
-    if not (summary.needs or options.attached or options.replay or info.command == "explain"):
+    runs = (each.next_run or "" for each in summary.correlations if each.fault == fault.signature)
+    if (words := next(runs, "").split()[1:]) and not (words[0] == "ab" and options.attached):
+        yield f"To narrow down what it depends on: `{on_its_server(options, *words)}`."
+    is_a_soak = info.command == "soak" and not (options.replay or options.ticket)
+    if is_a_soak and not (summary.needs or options.attached):
         explain = on_its_server(options, "explain", "--fault", fault.kind, traffic=True)
         yield f"For the flags that it needs, and a workaround: `{explain}`."
     if REDACTED[:-1] in on_its_server(options, "shrink"):
         yield "A secret was not recorded. Put it back in place of each `[redacted]`."
+    if options.api_key:
+        yield "The key was not recorded. These commands take it from `REPRO_API_KEY`."
 
 
 def _toward_a_script(

@@ -302,7 +302,7 @@ def shared(names: Collection[str] | None = None) -> list[click.Parameter]:
 
 
 def for_many_boots(own: list[Grouped]) -> list[click.Parameter]:
-    return _with([*own, *CLUSTER, *MANY_BOOTS], {"keep_going", "baseline", "stress"})
+    return _with([*own, *CLUSTER, *MANY_BOOTS], {"keep_going", "baseline", "slo", "stress"})
 
 
 def for_explain() -> list[click.Parameter]:

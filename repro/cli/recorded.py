@@ -40,7 +40,16 @@ from repro.shrink.state import ISSUE, SCRIPT, SHRINK
 NO_DEFECT = "none"
 OWN_FILES = (RUN, SUMMARY, REPORT, SERVER_LOG, REQUESTS, EVENTS, SAMPLES, SHRINK, SCRIPT, ISSUE)
 DROPPED = ("--allow-gpu-fault", "--host", "--port", "--list-defects")
-CARRIED = ("seed", "extra_body", "hang_after", "max_kl", "ignore", "served_model", "max_context")
+CARRIED = (
+    "seed",
+    "extra_body",
+    "hang_after",
+    "max_kl",
+    "slo",
+    "ignore",
+    "served_model",
+    "max_context",
+)
 
 
 def opened(folder: Path, patterns: Sequence[str]) -> tuple[Record, Summary, Fault | None]:

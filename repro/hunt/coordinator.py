@@ -32,7 +32,7 @@ LEAST_SECONDS = 10  # No boot is begun with less time than this left to explore.
 # Findings that can wait get this share of the workers' time, until the end draws near.
 WAITING_SHARE = 0.3
 # A shrink gets the first seconds and the second number of start-ups.
-SHRINK_TIME, SHORT_SHRINK_TIME = (180, 10), (60, 6)
+SHRINK_TIME, SHORT_SHRINK_TIME = (180.0, 10), (60.0, 6)
 LEAST_SHRINK, SHRINK_SHARE = 45, 0.1  # In a short hunt, it only gets this share of the duration.
 HANG_TIMES = 4  # Each attempt has to wait a hang out, so that gets this many times the seconds.
 VACANCY_SECONDS, SAVE_SECONDS = 300, 30

@@ -1,7 +1,5 @@
 """Decides which confirmed findings are one bug, by their symptoms, triggers and flags."""
 
-from collections.abc import Set
-
 from repro.analysis.checks.registry import FATAL
 from repro.analysis.faults.listing import Fault
 from repro.hunt.configurations import OFF
@@ -16,6 +14,7 @@ INCIDENTAL = {
     VERY_SHORT, "a list as the prompt", "a message of the role `assistant`", "`min_tokens`",
     "`ignore_eos`", "`chat_template_kwargs`", "`reasoning_effort`",
 }  # fmt: skip
+MORE_TRAFFIC = {"a shared prefix", "a long prompt"}
 
 
 def original_of(journal: Journal, finding: Finding) -> Finding | None:
@@ -27,9 +26,8 @@ def original_of(journal: Journal, finding: Finding) -> Finding | None:
 def merge(finding: Finding, original: Finding) -> None:
     """The bug needs only the flags that both scripts need."""
     finding.status, finding.duplicate_of = "duplicate", original.name
-    original.needs = [arm for arm in original.needs if arm in finding.needs]
-    original.cured_by = [arm for arm in original.cured_by if arm in finding.cured_by]
-    finding.needs, finding.cured_by = original.needs, original.cured_by
+    unshared = {arm for arm, _ in original.conditions.items() ^ finding.conditions.items()}
+    original.spare, finding.spare = sorted({*original.spare, *unshared}), sorted(unshared)
 
 
 def _family(fault: Fault) -> str | None:
@@ -56,19 +54,21 @@ def _flags(finding: Finding, other: Finding) -> set[tuple[str, bool]]:
     does not. That is assumed if the other script fails with the feature on.
     """
     spare = {arm for arm in {*finding.needs} ^ {*other.needs} if arm.startswith(OFF)}
-    flags = {(arm, True) for arm in finding.needs} | {(arm, False) for arm in finding.cured_by}
-    return {flag for flag in flags if flag[0] not in spare}
+    return {flag for flag in finding.conditions.items() if flag[0] not in spare}
 
 
-def _nested(one: Set[object], other: Set[object]) -> bool:
-    return one <= other or other <= one
+def _is_a_case_of(narrow: Finding, wide: Finding) -> bool:
+    """Whether one asks for all that the other does, and beyond that only for flags or traffic."""
+    triggers = _trigger(narrow), _trigger(wide)
+    has_its_trigger = triggers[1] <= triggers[0] <= triggers[1] | COMMON | MORE_TRAFFIC
+    return has_its_trigger and _flags(wide, narrow) <= _flags(narrow, wide)
 
 
 def _are_one(one: Finding, other: Finding) -> bool:
     triggers, flags = (_trigger(one), _trigger(other)), (_flags(one, other), _flags(other, one))
     if one.fault.signature == other.fault.signature and says_little(one.fault):
         # Two shrinks of one bug seldom get equally far.
-        return _nested(*triggers) and _nested(*flags)
+        return _is_a_case_of(one, other) or _is_a_case_of(other, one)
     family = _family(one.fault)
     if not family or family != _family(other.fault):
         return False

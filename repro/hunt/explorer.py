@@ -103,13 +103,13 @@ class Explorer:
 
     def _least_run(self, usual: list[Workload]) -> list[Workload]:
         """They keep the order of a soak, which has the cheap ones first."""
-        turns = self._assignment.turns
+        turns, before = self._assignment.turns, dict(self._assignment.turns)
 
         def counted(workload: Workload, plan: Plan) -> Waves:
             elapsed = self._run.clock() - self._run.ready_at
             if plan.slow and self._mutants_seconds < SLOW_SHARE * elapsed:
                 return
-            turns[_key(workload)] = turns.get(_key(workload), 0) + 1
+            turns[_key(workload)] = before.get(_key(workload), 0) + 1
             yield from workload.waves(plan)
 
         never = sum(_key(each) not in turns for each in usual)

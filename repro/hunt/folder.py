@@ -9,7 +9,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from repro import __version__
+from repro import __version__, reporting
 from repro.analysis.results import WITHOUT
 from repro.core.options import Options, SetupError
 from repro.core.record import write_json
@@ -44,7 +44,8 @@ class Hunt:
             now, due = folder_of(self.folder, finding), self.folder / PLACES[finding.status]
             if now.parent != due and now.is_dir() and now not in busy:
                 due.mkdir(exist_ok=True)
-                now.rename(due / finding.name)
+                # Its page suggests commands that name the folder.
+                reporting.build(now.rename(due / finding.name))
 
     def for_script(self, arms: Sequence[str]) -> Options:
         """The options with which a reproducer is run."""

@@ -87,7 +87,7 @@ class Intake:
         self._say(f"The server did not start with {describe_arms(boot.arms)}: {boot.said}")
 
     def _fault(self, record: Record, fault: Fault, boot: Boot) -> None:
-        journal, met = self._journal, triage.suspects(record, fault)
+        journal, met = self._journal, triage.suspects(self._journal, record, fault)
         if finding := triage.known_as(journal, fault, boot.arms, met):
             finding.boots += 1
             triage.note_sighting(finding, met)

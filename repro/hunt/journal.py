@@ -38,13 +38,20 @@ class Finding(Struct, kw_only=True):
     avoided: list[str] = []  # No request with all of these traits is sent any more.
     flags_tried: bool = False
     flags_unsure: bool = False  # An arm stands in `needs` only because its boots could not tell.
-    needs: list[str] = []  # It went away without each of these arms,
+    needs: list[str] = []  # Its script passed without each of these arms,
     cured_by: list[str] = []  # and with each of these.
+    spare: list[str] = []  # Of those, the ones that a duplicate showed only this script to need.
     duplicate_of: str | None = None
+
+    @property
+    def conditions(self) -> dict[str, bool]:
+        """Says of each arm that matters whether the bug needs it on or off."""
+        of_script = dict.fromkeys(self.needs, True) | dict.fromkeys(self.cured_by, False)
+        return {arm: wanted for arm, wanted in of_script.items() if arm not in self.spare}
 
     def applies_to(self, arms: Collection[str]) -> bool:
         """Whether a server with these arms is expected to have this bug."""
-        return {*self.needs} <= {*arms} and not {*self.cured_by} & {*arms}
+        return all((arm in arms) == wanted for arm, wanted in self.conditions.items())
 
 
 class Boot(Struct, kw_only=True):

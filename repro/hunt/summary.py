@@ -69,7 +69,7 @@ class HuntSummary(SummaryHeader, kw_only=True):
 def _flags(finding: Finding) -> str:
     if not finding.flags_tried:
         return "Its flags have not been tried yet." * (finding.status == "confirmed")
-    needs = [f"`{arm}`" for arm in finding.needs] + [a.removeprefix(OFF) for a in finding.cured_by]
+    needs = [f"`{arm}`" if on else arm.removeprefix(OFF) for arm, on in finding.conditions.items()]
     verb = "may need" if finding.flags_unsure else "needs"
     return f"It {verb} {joined(needs)}." if needs else "It needs no flag that was varied."
 

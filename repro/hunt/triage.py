@@ -51,8 +51,11 @@ def says_little(fault: Fault) -> bool:
     return not is_mild(fault)
 
 
-def suspects(record: Record, fault: Fault) -> list[set[str]]:
+def suspects(journal: Journal, record: Record, fault: Fault) -> list[set[str]]:
     """The traits of the requests that met the fault. The harness's own cannot be avoided."""
+    lapses = (each for each in journal.findings if _is_schema_lapse(each))
+    if not (is_lasting(fault) or any(_name(each.fault) == _name(fault) for each in lapses)):
+        return []  # They would not be used, and reading the record takes time.
     met = {each.id for each in fault.location.in_flight if each.workload not in HARNESS_WORKLOADS}
     profile, past = record.info.profile or Profile(), history.before(record, fault)
     return [traits.of_request(operation_for(e.request, profile)) for e in past if e.id in met]

@@ -186,7 +186,8 @@ def unproven_losses(metrics: Sequence[MetricComparison]) -> list[str]:
 
     def loss(metric: MetricComparison) -> float:
         first, other = metric.arms[0], next(s for s in metric.arms if s.arm == metric.arm)
-        return abs(other.middle / first.middle - 1) if first.middle else 0
+        change = other.middle / first.middle - 1 if first.middle else 0
+        return change if RULES[metric.name].higher_is_worse else -change
 
     speeds = (m for m in metrics if m.name in SPEEDS and m.worse and m.detectable and not m.differs)
     notable = sorted((m for m in speeds if loss(m) >= NOTABLE_LOSS), key=lambda m: m.p_value or 0)

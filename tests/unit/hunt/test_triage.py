@@ -41,6 +41,7 @@ def test_one_bug_whose_scripts_ask_for_opposite_flags_is_one_finding_that_needs_
     second = finding("leak:another's code word", cured_by=off, trigger=[traits.VERY_SHORT])
     assert duplicates.original_of(journal := journal_with(first, second), second) is first
     duplicates.merge(second, first)
+    assert first.needs == off  # Its own script is still run so.
     for arms in ([], off):
         assert first.applies_to(arms)
         assert triage.known_as(journal, second.fault, arms, []) is second
@@ -58,6 +59,13 @@ def test_one_bug_whose_scripts_ask_for_opposite_flags_is_one_finding_that_needs_
 def test_a_narrower_case_is_only_a_duplicate_with_the_same_signature(signature, more, merged):
     earlier, later = finding("divergence:cache", cured_by=["no cache"]), finding(signature, **more)
     assert (duplicates.original_of(journal_with(earlier, later), later) is earlier) == merged
+
+
+def test_findings_that_are_narrower_in_opposite_ways_stay_apart():
+    plain = finding("hang:no tokens", needs=["--fp8"])
+    for trigger in (PREFIX, SCHEMA):
+        other = finding("hang:no tokens", trigger=trigger)
+        assert duplicates.original_of(journal_with(plain, other), other) is None
 
 
 def test_one_more_kind_of_wrong_reply_neither_ends_a_boot_nor_comes_before_exploring():
