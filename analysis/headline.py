@@ -38,7 +38,7 @@ def position_matters(fault: Fault, correlations: list[Correlation]) -> bool:
     return at_a_boundary or "context position" in named
 
 
-def of_incidents(command: str, faults: list[Fault], correlations: list[Correlation]) -> str:
+def of_the_worst(command: str, faults: list[Fault], correlations: list[Correlation]) -> str:
     """The tokens before a fault only matter if the whole server gave way."""
     fault, location, when = faults[0], faults[0].location, ""
     if command == "watch":

@@ -154,7 +154,7 @@ def summarise(record: Record, also: Callable[[Item], None] = lambda _: None) -> 
     monitors = {e.name: (e.working, e.text) for e in events if isinstance(e, MonitorStatus)}
     correlations = _correlations(record, incidents)
     if incidents:
-        sentence = headline.of_incidents(info.command, incidents, correlations)
+        sentence = headline.of_the_worst(info.command, faults, correlations)
     else:
         rest = headline.without_an_incident(info.command, exposure, doubt, bool(ignored or faults))
         sentence = f"{headline.of_standing_faults(faults)} {rest}".lstrip()

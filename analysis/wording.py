@@ -18,6 +18,7 @@ from repro.servers.embedded import DIALECT as EMBEDDED
 # Controls, and the marks that reorder text on a screen.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 CAUSE_CHARS, SHOWN_FIELDS = 60, 6
+USUAL_FIELDS = ("temperature", "seed", "max_tokens", "stream_options", "timings_per_token")
 LABELS = {
     "async_scheduling": "async scheduling",
     "prefix_caching": "prefix cache",
@@ -72,7 +73,7 @@ def failing_request(fault: Fault) -> str:
     if kind.severity is Severity.FATAL:
         among = f"the longest of {len(at.in_flight)}" if at.in_flight[1:] else "alone"
         lead = f"Request {request.id} was {among} in flight"
-    fields = [f"`{name}`" for name in request.fields if name not in ("temperature", "seed")]
+    fields = [f"`{name}`" for name in request.fields if name not in USUAL_FIELDS]
     size = f"{'about ' * request.estimated}{counted(request.prompt_tokens, 'prompt token')}"
     words = f"{lead}: `{request.route or 'a request'}` from `{request.workload}`, with "
     words += f"{joined([size, *fields[:SHOWN_FIELDS]])}."

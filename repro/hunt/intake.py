@@ -71,6 +71,7 @@ class Intake:
             journal.turns |= {k: max(n, journal.turns.get(k, 0)) for k, n in learned.turns.items()}
         if not (journal.server or arms):
             journal.server, journal.flags, journal.hosts = info.server, info.flags, hosts_of(info)
+            journal.introduction = summary.server
             journal.has_gpu = bool(info.hardware.get("gpus"))
         journal.passed |= {check.name for check in summary.checks if check.verdict != "unknown"}
         journal.unknown |= {c.name: c.reason for c in summary.checks if c.verdict == "unknown"}

@@ -78,6 +78,7 @@ class Journal(Struct, kw_only=True):
     seconds: float = 0
     triage_seconds: float = 0  # The workers' time that went into findings that could wait.
     begun: int = 0  # The boots that were begun. Each has a seed of its own.
+    introduction: str = ""  # The server's name, version and model.
     hosts: list[str] = []
     server: dict[str, Any] = {}  # The first boot states these two.
     flags: dict[str, Any] = {}

@@ -14,6 +14,7 @@ from msgspec.structs import replace
 
 from repro import reporting
 from repro.analysis.faults.listing import Fault
+from repro.analysis.privacy.recording import RedactedRecord
 from repro.analysis.results import FeatureResult, RequiredFeatures
 from repro.analysis.summary import Summary
 from repro.core.options import Options, SetupError
@@ -118,7 +119,8 @@ def _tried(rerun: Rerun, change: Change, most: int) -> FeatureResult:
 
 
 def _opened(folder: Path, signature: str) -> tuple[Record, Summary, Fault]:
-    record, summary = reporting.judge_again(folder)
+    record = RedactedRecord(folder)
+    summary = reporting.judge(record)
     fault = history.chosen([each for each in summary.faults if each.signature == signature], ())
     if fault is None:
         raise RecordError(f"The record in {folder} no longer shows `{signature}`.")
