@@ -21,6 +21,7 @@ from repro.hunt.feedback import Observer
 from repro.hunt.mutators import Mutator
 from repro.hunt.rendering import Rendering, decode_rate, estimated_seconds
 from repro.runner.run import Run
+from repro.runner.scheduler import FIRST_TURN_SHARE, LONGEST_TURN
 from repro.workloads import feature_table
 from repro.workloads.catalogue import LOAD, Workload
 from repro.workloads.features import by_name, planning
@@ -61,6 +62,13 @@ class Assignment(Struct, kw_only=True):
 def _key(workload: Workload) -> str:
     """A workload with a cheap and an expensive part is listed twice under its name."""
     return f"{workload.name}.{workload.waves.__name__}"
+
+
+def _turn(workload: Workload, turns: dict[str, int]) -> float:
+    """Each boot starts a workload afresh, so it only gets further if its turn doubles each time."""
+    if not (earlier := turns.get(_key(workload))):
+        return workload.first_turn
+    return min(LONGEST_TURN, max(workload.first_turn, NOISE_SECONDS) * 2.0 ** min(earlier, 8))
 
 
 class Explorer:
@@ -115,7 +123,11 @@ class Explorer:
         never = sum(_key(each) not in turns for each in usual)
         ranked = sorted(usual, key=lambda each: turns.get(_key(each), 0) + self._rng.random())
         chosen = ranked[: max(never, OTHER_WORKLOADS)]
-        return [dataclasses.replace(w, waves=partial(counted, w)) for w in usual if w in chosen]
+        return [
+            dataclasses.replace(w, waves=partial(counted, w), first_turn=_turn(w, before))
+            for w in usual
+            if w in chosen
+        ]
 
     def _fit_duration(self, item: Item) -> None:
         """How long a boot should last is only known once the preflight has timed the server."""
@@ -126,6 +138,7 @@ class Explorer:
                 TIMES_START_UP * (item.t - run.info.origin),
                 LEAST_TOKENS / decode_rate(item.profile),
                 WORKLOAD_SECONDS * len({each.name for each in run.workloads}),
+                max(each.first_turn for each in run.workloads) / FIRST_TURN_SHARE,
             )
             run.options.duration = run.info.options.duration = round(min(most, wanted), 1)
 

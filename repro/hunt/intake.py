@@ -110,7 +110,8 @@ class Intake:
             self._say(f"New: {finding.name}. {fault.summary}")
         else:
             return
-        copy_run(record, fault, folder_of(self._hunt.folder, finding))
+        copy_run(record, fault, folder := folder_of(self._hunt.folder, finding))
+        reporting.build(folder)
         if self._hunt.options.attached and is_lasting(fault):
             finding.tries = triage.MOST_TRIES
             self.give_up(finding, "The server does not outlive it, so shrinking needs --launch.")
