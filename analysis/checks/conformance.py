@@ -12,6 +12,7 @@ from msgspec import Struct
 
 from repro.analysis.checks import feature_reproduction
 from repro.analysis.checks.base import Check, FaultKind, Result, Severity, Verdict
+from repro.analysis.checks.crash import announces_death
 from repro.analysis.checks.reproduction import RecordedFault, Reproduction
 from repro.analysis.thresholds import CANNED_PROMPTS
 from repro.client.operations import as_sent
@@ -19,6 +20,7 @@ from repro.core.exchange import Exchange
 from repro.core.record import RunInfo
 from repro.core.reply import Outcome, Reply
 from repro.core.request import PROBE, Json, Request
+from repro.monitors.logs.fatal_rules import ANNOUNCEMENTS
 from repro.servers import named
 from repro.workloads.features import by_name, planning, used_in
 from repro.workloads.features.feature import Feature, Group
@@ -151,8 +153,9 @@ class Conformance(Check):
         if status in WRONG:  # A trial may go on past a refusal, which is then not what went wrong.
             failed = [each for each in failed if not is_refusal(each.reply, feature.refusal)]
         subject = (failed if status in (BROKEN, REFUSED) and failed else self._telling(seen))[-1]
-        if status in WRONG and any(each.reply.chunk_ms for each in failed):
-            self.note(feature, BROKEN, words, subject)  # `error` or `protocol` has reported it.
+        died = any(announces_death(each.reply, ANNOUNCEMENTS.pattern) for each in failed)
+        if status in WRONG and (died or any(each.reply.chunk_ms for each in failed)):
+            self.note(feature, BROKEN, words, subject)  # Another check has reported it.
         elif status in WRONG:
             self.report_wrong(feature, status, words, subject)
         elif self.status(feature) != WORKS:

@@ -4,7 +4,7 @@ from repro.analysis.checks.registry import FATAL
 from repro.analysis.faults.listing import Fault
 from repro.hunt.configurations import OFF
 from repro.hunt.journal import Finding, Journal
-from repro.hunt.traits import COMMON, VERY_SHORT
+from repro.hunt.traits import COMMON, LARGE_BATCH, SHARED_PREFIX, VERY_SHORT
 from repro.hunt.triage import WRONG_REPLIES, is_mild, says_little
 from repro.workloads.features import by_name
 
@@ -14,7 +14,6 @@ INCIDENTAL = {
     VERY_SHORT, "a list as the prompt", "a message of the role `assistant`", "`min_tokens`",
     "`ignore_eos`", "`chat_template_kwargs`", "`reasoning_effort`",
 }  # fmt: skip
-MORE_TRAFFIC = {"a shared prefix", "a long prompt"}
 
 
 def original_of(journal: Journal, finding: Finding) -> Finding | None:
@@ -38,7 +37,7 @@ def _family(fault: Fault) -> str | None:
         return "lost server"
     if is_mild(fault) and (feature := by_name().get(fault.signature.partition(":")[2])):
         return feature.rule and feature.rule.__name__
-    return "wrong reply" if fault.kind in WRONG_REPLIES else None
+    return None
 
 
 def _trigger(finding: Finding) -> set[str]:
@@ -58,17 +57,27 @@ def _flags(finding: Finding, other: Finding) -> set[tuple[str, bool]]:
 
 
 def _is_a_case_of(narrow: Finding, wide: Finding) -> bool:
-    """Whether one asks for all that the other does, and beyond that only for flags or traffic."""
-    triggers = _trigger(narrow), _trigger(wide)
-    has_its_trigger = triggers[1] <= triggers[0] <= triggers[1] | COMMON | MORE_TRAFFIC
-    return has_its_trigger and _flags(wide, narrow) <= _flags(narrow, wide)
+    """Whether one has the other's trigger and flags, and what it has beyond them proves nothing."""
+    triggers, flags = (
+        (_trigger(narrow), _trigger(wide)),
+        (_flags(narrow, wide), _flags(wide, narrow)),
+    )
+    if not (triggers[1] <= triggers[0] and flags[1] <= flags[0]):
+        return False
+    more = triggers[0] - triggers[1]
+    if narrow.fault.kind in WRONG_REPLIES and narrow.shrunk and not narrow.shrunk.finished:
+        return LARGE_BATCH not in more  # The rest may only be what there was no time to cut.
+    if narrow.fault.signature == wide.fault.signature:
+        return more <= COMMON | {SHARED_PREFIX, "a long prompt"}
+    # A bug that needs no flag shows in other ways too, and there a feature may bring it out.
+    return more <= {SHARED_PREFIX} and (flags[0] == flags[1] or not flags[1])
 
 
 def _are_one(one: Finding, other: Finding) -> bool:
-    triggers, flags = (_trigger(one), _trigger(other)), (_flags(one, other), _flags(other, one))
-    if one.fault.signature == other.fault.signature and says_little(one.fault):
-        # Two shrinks of one bug seldom get equally far.
+    is_vague = one.fault.signature == other.fault.signature and says_little(one.fault)
+    if is_vague or {one.fault.kind, other.fault.kind} <= {*WRONG_REPLIES}:
         return _is_a_case_of(one, other) or _is_a_case_of(other, one)
+    triggers, flags = (_trigger(one), _trigger(other)), (_flags(one, other), _flags(other, one))
     family = _family(one.fault)
     if not family or family != _family(other.fault):
         return False

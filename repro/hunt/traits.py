@@ -25,6 +25,7 @@ COMMON = {
 }  # fmt: skip
 IN_A_SCHEMA, VERY_SHORT = " in a schema", "a very short prompt"
 MANY = 8  # A bug that needs more requests at once than this is one of large batches.
+LARGE_BATCH, SHARED_PREFIX = f"more than {MANY} requests at once", "a shared prefix"
 TINY_CHARS, LONG_CHARS = 40, 4000
 SHARED_CHARS = 60
 
@@ -79,8 +80,8 @@ def of_trace(trace: Trace) -> set[str]:
     openings = ["\n".join(texts.of(each.body))[:SHARED_CHARS] for each in trace.operations]
     facts = {
         "requests at once": trace.concurrency > 1,
-        f"more than {MANY} requests at once": trace.concurrency > MANY,
-        "a shared prefix": len(set(openings)) < len(openings),
+        LARGE_BATCH: trace.concurrency > MANY,
+        SHARED_PREFIX: len(set(openings)) < len(openings),
     }
     traits = set[str]().union(*map(of_request, trace.operations))
     return traits | {name for name, holds in facts.items() if holds}

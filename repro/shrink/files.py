@@ -90,9 +90,10 @@ def copy_run(record: Record, fault: Fault, folder: Path) -> None:
                     copy.hardlink_to(source)
                 except OSError:  # Some file systems have no links.
                     shutil.copyfile(source, copy)
-    write_json(
-        folder / RUN, replace(record.info, options=replace(record.info.options, ignore=ignore))
-    )
+    options = replace(record.info.options, ignore=ignore)
+    # The run went on past what it ignored, so faults that are close in time must stay apart.
+    options.keep_going |= ignore != record.info.options.ignore
+    write_json(folder / RUN, replace(record.info, options=options))
 
 
 def write_issue(record: Record, summary: Summary, fault: Fault) -> None:

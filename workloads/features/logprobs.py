@@ -38,7 +38,9 @@ def fault_in_entries(choice: Choice, asked: bool, tokens: int | None) -> str:
         value = values[at]
         if max(value or 0, 0, *top.values()) > ROUNDING:
             return f"Token {at + 1} has a logprob above 0"
-        if value is not None and top and value > max(top.values()) + ROUNDING:
+        # Top logprobs are keyed by text, so one part of a character may have displaced another.
+        clashes = any(not text or "\ufffd" in text for text in top)
+        if value is not None and top and not clashes and value > max(top.values()) + ROUNDING:
             return f"Token {at + 1} is likelier than all of its top logprobs, and not among them"
     if tokens and len(values) > tokens + 1:
         return f"There are {len(values)} logprobs for {tokens} tokens"

@@ -2,6 +2,7 @@
 
 import pytest
 
+from repro.analysis.summary import Shrunk
 from repro.core.request import CHAT
 from repro.core.trace import Disconnect, Operation, Trace
 from repro.hunt import duplicates, summary, traits, triage
@@ -16,7 +17,7 @@ PREFIX, SCHEMA = ["a shared prefix"], ["`response_format`"]
     ("first", "second", "trigger", "more", "merged"),
     [
         ("divergence:cache", "wrong_answer:code word", PREFIX, {}, True),
-        ("divergence:cache", "leak:code word", PREFIX, {"needs": ["--fast"]}, False),
+        ("divergence:cache", "leak:code word", PREFIX, {"needs": ["--fast"]}, True),
         ("divergence:cache", "divergence:batch", PREFIX, {"trigger": ["requests at once"]}, False),
         ("divergence:cache", "crash:SIGSEGV", PREFIX, {}, False),
         ("crash:assertion:a", "crash:assertion:b", SCHEMA, {}, False),
@@ -59,6 +60,21 @@ def test_one_bug_whose_scripts_ask_for_opposite_flags_is_one_finding_that_needs_
 def test_a_narrower_case_is_only_a_duplicate_with_the_same_signature(signature, more, merged):
     earlier, later = finding("divergence:cache", cured_by=["no cache"]), finding(signature, **more)
     assert (duplicates.original_of(journal_with(earlier, later), later) is earlier) == merged
+
+
+@pytest.mark.parametrize(
+    ("more", "finished", "merged"),
+    [
+        (["`tools`", "requests at once"], False, True),
+        (["requests at once"], True, False),
+        ([traits.LARGE_BATCH, "requests at once"], False, False),
+    ],
+)
+def test_what_a_shrink_had_no_time_to_cut_does_not_set_a_finding_apart(more, finished, merged):
+    known = finding("divergence:cache", trigger=PREFIX)
+    shrunk = Shrunk(signature="", sentence="", verified=True, finished=finished)
+    later = finding("divergence:batch", trigger=[*PREFIX, *more], shrunk=shrunk)
+    assert (duplicates.original_of(journal_with(known, later), later) is known) == merged
 
 
 def test_findings_that_are_narrower_in_opposite_ways_stay_apart():

@@ -214,3 +214,10 @@ def test_the_zeros_of_a_truncated_file_hide_no_line():
     splitter, data = LineSplitter(), bytes(200_000) + b"CUDA error: x\n"
     pieces = [data[at : at + 65536] for at in range(0, len(data), 65536)]
     assert [line for piece in pieces for line in splitter.feed(piece)] == ["CUDA error: x"]
+
+
+def test_a_long_dump_does_not_push_the_fatal_line_out_of_the_excerpt():
+    reader = LogReader(lambda _: None)
+    dump = [f"goroutine {number} [select]:" for number in range(500)]
+    reader.live(["error parsing grammar", "SIGSEGV: segmentation violation", *dump])
+    assert reader.excerpt[:2] == ["error parsing grammar", "SIGSEGV: segmentation violation"]
