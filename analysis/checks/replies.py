@@ -273,6 +273,8 @@ class ProtocolRules(ReplyCheck):
     def judge(self, request: Request, reply: Reply) -> tuple[str, str] | None:
         # A user's own body may name its limit in a way that the server ignores.
         bound = self._own_limit and not (request.verbatim or request.tag == PROBE)
+        # Of two limits that disagree, a server may keep either.
+        bound &= all(request.params.get(n) in (None, request.max_tokens) for n in LENGTH_FIELDS)
         choices = choice_count(request.params | {"prompt": request.prompt})
         broken = broken_rule(reply, request.max_tokens * choices if bound else 0)
         rule, ended = broken[1] if broken else None, reply.outcome is Outcome.COMPLETED

@@ -57,8 +57,8 @@ def test_a_divergence_shows_both_replies_in_light_and_dark_and_on_a_phone(tmp_pa
         pool.submit(recorded_run, tmp_path, "hit on the prompt").result()
     sides = build(tmp_path).faults[0].reply_diff
     page = opened(tmp_path)
-    assert page.locator("h2").all_inner_texts()[:4] == [
-        "What happened", "How sure", "What to do next", "The evidence",
+    assert page.locator("h2").all_inner_texts()[:3] == [
+        "How sure", "What to do next", "The evidence",
     ]  # fmt: skip
     rows = [row.split("\t") for row in page.locator(".tokens tr").all_inner_texts()[1:]]
     assert [row[1].replace("·", " ").strip("\n") for row in rows] == sides.subject.tokens

@@ -322,6 +322,8 @@ class ApiServer:
 class WireTransport:
     """It takes the client's place, and reads the server's bytes with the client's own reader."""
 
+    url = "http://localhost:1"
+
     def __init__(self, server, loop):
         self.server, self.loop, self.slots = server, loop, asyncio.Semaphore(SLOTS)
 

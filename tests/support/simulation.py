@@ -209,6 +209,8 @@ class Server:
 
 
 class FakeTransport:
+    url = "http://localhost:1"
+
     def __init__(self, server, loop):
         self.server, self.loop, self.open, self.bodies = server, loop, 0, []
 

@@ -8,7 +8,7 @@ import pytest
 from repro.analysis.check_runner import CheckRunner
 from repro.analysis.checks.base import Check
 from repro.analysis.checks.registry import CHECKS
-from repro.analysis.checks.replies import Errors
+from repro.analysis.checks.replies import Errors, ProtocolRules
 from repro.analysis.faults.location import boundaries
 from repro.analysis.privacy import Redactor
 from repro.analysis.report import build
@@ -407,3 +407,11 @@ def test_boundaries_are_the_nearest_of_each_kind():
 def test_a_stall_excuses_only_what_it_can_have_caused(judged, end, reply, kinds):
     summary = judged(event(20, "stall", seconds=3), *exchange(99, 15, end, **reply))
     assert [fault.kind for fault in summary.faults] == kinds
+
+
+@pytest.mark.parametrize(("newer_limit", "is_broken"), [(4, True), (12, False)])
+def test_a_server_may_keep_either_of_two_limits_that_disagree(newer_limit, is_broken):
+    info = RunInfo(version="0", command="soak", started_at="", origin=0, options=Options())
+    request = Request(max_tokens=4, params={"max_completion_tokens": newer_limit})
+    reply = Reply(outcome=Outcome.COMPLETED, text="a", completion_tokens=12, finish_reason="length")
+    assert bool(ProtocolRules(info).judge(request, reply)) == is_broken

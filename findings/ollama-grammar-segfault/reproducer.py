@@ -9,8 +9,9 @@ from http import client
 from types import SimpleNamespace
 
 A = dict(route="/v1/chat/completions", body={
-    "messages": [{"role": "user", "content": "Write a long"}], "max_tokens": 1, "temperature": 0,
-    "response_format": {"type": "json_schema", "json_schema": {"name": "reply", "strict": True, "schema": {"type": "object", "properties": {"a": {"type": "string", "pattern": "^\\d\\-\\w\\!$"}}, "required": ["a"], "additionalProperties": False}}}})
+    "messages": [{"role": "user", "content": "Remember this for"}], "max_tokens": 1,
+    "temperature": 0,
+    "response_format": {"type": "json_schema", "json_schema": {"name": "reply", "strict": True, "schema": {"type": "object", "properties": {"node": {"$ref": "#/definitions/Node"}}, "required": [], "additionalProperties": True, "definitions": {"Node": {"type": "array", "items": {"type": "object", "properties": {}, "required": [], "additionalProperties": False}, "maxItems": 2500}}}}}})
 # The requests start in this order, each once those in its `after` have ended.
 TRAFFIC = {
     1: dict(request=A),
@@ -105,7 +106,7 @@ def json_variable(name: str) -> Any:
     return json.loads(os.getenv(name, "{}"))
 
 class ScriptServer(SimpleNamespace):
-    round, heard, run_id = 0, time.monotonic(), os.urandom(8).hex()
+    url, round, heard, run_id = sys.argv[-1], 0, time.monotonic(), os.urandom(8).hex()
     threads = ThreadPoolExecutor(9999)  # Each request in flight takes one.
     endings = {socket.timeout: "cancelled", ConnectionRefusedError: "unreachable"}
 
