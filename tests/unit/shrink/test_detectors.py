@@ -21,8 +21,7 @@ from tests.support.simulation import FakeTransport
 from tests.support.virtual_soak import detected
 
 UNCHECKABLE = {
-    "memory": "cannot be read through its URL",
-    "GPU memory": "cannot be read through its URL",
+    "GPU memory": "cannot read a server.s GPU memory",
     "scripts": "this kind of garbage",
 }
 # One fault for each detector and each way of using it.

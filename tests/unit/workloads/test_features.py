@@ -107,7 +107,7 @@ def test_a_gap_that_the_server_documents_is_in_the_table_and_is_no_fault(tmp_pat
 def test_a_conformance_fault_does_not_end_a_soak_and_can_be_set_aside(tmp_path):
     summary = judged(tmp_path / "a", ignoring("n"))
     assert summary.verdict == "fault" and statuses(summary)["unload"] == "refused"
-    assert summary.sentence.startswith("The server does not keep to the API in `n`. No other fault")
+    assert summary.sentence.startswith("The server does not keep to the API: `n`. No other fault")
     aside = judged(tmp_path / "b", ignoring("n"), ignore=("conformance",))
     assert (aside.verdict, [f.signature for f in aside.ignored]) == ("clean", ["conformance:n"])
 
