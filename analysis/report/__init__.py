@@ -46,6 +46,7 @@ def build(
     series = Series(record.info.origin)
     summary = judge(record, series.feed)
     followed = summary.followed if summary.faults else None
+    placed = followed and headline.position_matters(followed, summary.correlations)
     page = templates(Masker(hosts_of(record.info), record.info, summary)).get_template(
         "report.html"
     )
@@ -56,7 +57,7 @@ def build(
         steps=list(advice.what_next(summary, record.info, shrink_files, folder)),
         source=script if script and len(script) <= EXCERPT_CHARS else None,
         timeline=timeline.draw(record, series, summary.faults),
-        contexts=timeline.contexts(record.info, series, summary.faults),
+        contexts=timeline.contexts(record.info, series, summary.faults) if placed else None,
         detailed=DETAILED_FAULTS,
         listed=LISTED_FAULTS,
         max_requests=LISTED_REQUESTS,

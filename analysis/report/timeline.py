@@ -45,7 +45,6 @@ class Panel:
     title: str
     lines: list[list[Point]]
     band: bool = False  # Its lines are the percentiles of `BAND`.
-    log: bool = False
     top: float | None = None
 
 
@@ -58,7 +57,7 @@ def _panels(series: Series) -> list[Panel]:
         return [line.points for line in lines.values() if line.points][:1]
 
     def band(title: str, readings: Band) -> Panel:
-        return Panel(title, readings.percentiles(*BAND), band=True, log=True)
+        return Panel(title, readings.percentiles(*BAND), band=True)
 
     ours = read("traffic", "in_flight")
     panels = [
@@ -90,11 +89,12 @@ def _draw_band(axes: Axes, lines: list[list[Point]]) -> None:
 def _draw(axes: Axes, panel: Panel) -> None:
     if panel.band:
         _draw_band(axes, panel.lines)
-    for number, points in enumerate(() if panel.band else filter(None, panel.lines)):
-        style = "." if len(points) == 1 else "-"
-        axes.plot(*zip(*points, strict=True), style, color=colour(number), lw=1.3, ms=3.5)
+    else:
+        for number, points in enumerate(filter(None, panel.lines)):
+            style = "." if len(points) == 1 else "-"
+            axes.plot(*zip(*points, strict=True), style, color=colour(number), lw=1.3, ms=3.5)
     values = [value for line in panel.lines for _, value in line]
-    if panel.log and max(values) > 20 * min(values):
+    if panel.band and max(values) > 20 * min(values):
         axes.set(yscale="log")
         axes.yaxis.set_minor_formatter(NullFormatter())
     else:

@@ -190,7 +190,7 @@ def unproven_losses(metrics: Sequence[MetricComparison]) -> list[str]:
         return change if RULES[metric.name].higher_is_worse else -change
 
     speeds = (m for m in metrics if m.name in SPEEDS and m.worse and m.detectable and not m.differs)
-    notable = sorted((m for m in speeds if loss(m) >= NOTABLE_LOSS), key=lambda m: m.p_value or 0)
+    notable = by_strength([metric for metric in speeds if loss(metric) >= NOTABLE_LOSS])
     return [
         f"Worse by {loss(metric):.0%}, which may be chance: {describe_change(metric)}. Only "
         f"{metric.detectable_words} would have been sure."
