@@ -26,6 +26,7 @@ from repro.engine.defects.catalogue import DEFECTS
 from repro.hunt.cases import Case
 from repro.hunt.corpus import Corpus, Entry
 from repro.hunt.explorer import Assignment, Explorer
+from repro.hunt.growth import DIMENSIONS
 from repro.hunt.seeds import seeds
 from repro.runner.run import Run
 from repro.runner.soak import soak
@@ -74,8 +75,10 @@ def known() -> list[Target]:
 
 def measure(job: Job) -> dict[str, object]:
     """A hunt's first boot outlasts these runs, so that boot is all that is run of it."""
-    corpus = (UnguidedCorpus if job.method == "unguided" else Corpus)(entries=list(seeds()))
-    assignment, is_it = Assignment(corpus=corpus), re.compile(job.target.signature).search
+    assignment = Assignment(corpus=Corpus(entries=list(seeds())))
+    if job.method == "unguided":  # Its cases only grow where the mutator happens to grow them.
+        assignment = Assignment(corpus=UnguidedCorpus(entries=list(seeds())), tried={*DIMENSIONS})
+    is_it = re.compile(job.target.signature).search
     with tempfile.TemporaryDirectory() as folder:
         options = replace(job.target.options, seed=job.seed, duration=job.seconds, keep_going=True)
         workloads = WITHOUT_BORROWED if job.method.endswith("guided") else ("all",)

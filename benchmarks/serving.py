@@ -35,9 +35,10 @@ TOLERANCE = {torch.float32: 2e-3, torch.bfloat16: 0.25}
 SMALL = ["--max-num-seqs", STREAMS, "--max-model-len", 4096, "--num-gpu-blocks-override", 2048]
 NO_DRAFTS = ["--speculative-tokens", "0"]
 ARMS = {"drafts on": [], "drafts off": NO_DRAFTS}
+ASYNC_OFF = "drafts on, async off"
 GPU_ARMS = {
-    "drafts on, replay window": ["--replay-window", "16"],
-    "drafts on, async off": ["--no-async-scheduling"],
+    "drafts on, no replay window": ["--replay-window", "0"],
+    ASYNC_OFF: ["--no-async-scheduling"],
     "drafts on, eager": ["--enforce-eager"],
 }
 
@@ -74,7 +75,7 @@ async def http_rate(url: str, batch: list[list[int]], label: str) -> float:
     async with session() as client:
         tokens, started = 0, time.perf_counter()
         while time.perf_counter() < started + LEAST_SECONDS:
-            tokens += sum(await asyncio.gather(*map(stream, range(STREAMS))))
+            tokens += sum(await asyncio.gather(*map(stream, range(len(batch)))))
         return tokens / (time.perf_counter() - started)
 
 
@@ -140,10 +141,10 @@ def compare(name: str, folder: Path, device: str, targets: Targets) -> None:
         targets.ratio(f"{arm}, to transformers", rates[arm] / rates["transformers"], least)
     if device == "cpu":
         return
-    without = {"async scheduling": "drafts on, async off", "CUDA graphs": "drafts on, eager"}
-    for feature, arm in (
-        without | ({"drafts": "drafts off"} if folder == CHECKPOINT else {})
-    ).items():
+    # The bundled model has no device time for async scheduling to hide, and random weights accept
+    # no draft.
+    own = {"drafts": "drafts off"} if folder == CHECKPOINT else {"async scheduling": ASYNC_OFF}
+    for feature, arm in (own | {"CUDA graphs": "drafts on, eager"}).items():
         targets.ratio(f"the gain from {feature}", rates["drafts on"] / rates[arm], GAIN)
     with serving("--model", folder, "--device", device) as server:
         server.wait_for_url()

@@ -149,21 +149,21 @@ def replay_hunt(
     say, found = progress_printer(), list[recheck.Recheck]()
     with failing_clearly():
         journal = journals.read(folder)
-        journal.findings = recorded.findings_of(journal, given.pop("fault"))
-        if not journal.findings:
+        if not (chosen := recorded.findings_of(journal, given.pop("fault"))):
             raise RecordError(f"{folder} has no confirmed finding to try again.")
         options = recorded.options_for_hunt(journal, given)
         out = Path(options.out) if options.out else new_folder("replay")
         with folders.locked(out), contextlib.suppress(StoppedError):
             folders.require_only(out, [])
-            for each in recheck.rechecks(
+            rechecker = recheck.Rechecker(
                 folder, journal, options, vary, boots, lambda rerun: on_signals(rerun.interrupt)
-            ):
+            )
+            for each in map(rechecker.with_duplicates, chosen):
                 found.append(each)
                 say(f"{each.name}: {each.state}.")
         found += (
             recheck.Recheck(each.name, each.fault.signature, "unknown", "It was not reached.")
-            for each in journal.findings[len(found) :]
+            for each in chosen[len(found) :]
         )
         write_json(out / SUMMARY, summary := recheck.summarise(found))
     rows = [(each.name, each.state, textwrap.shorten(each.detail, SYMPTOM_CHARS)) for each in found]

@@ -13,6 +13,7 @@ import click
 from repro.engine.config import (
     BLOCK_SIZE,
     CHECKPOINT,
+    GPU_REPLAY_WINDOW,
     INJECTION_POINTS,
     MAX_REPLAY_WINDOW,
     MAX_SPECULATIVE_TOKENS,
@@ -108,8 +109,8 @@ def _host(_: click.Context, __: click.Parameter, host: str) -> str:
 @click.option(
     "--replay-window",
     type=click.IntRange(0, MAX_REPLAY_WINDOW),
-    default=0,
-    help="Write the recurrent state once in this many tokens; 0 writes it for each.",
+    help="Write the recurrent state once in this many tokens; 0 writes it for each.  "
+    f"[default: {GPU_REPLAY_WINDOW} on a GPU, 0 on a CPU]",
 )
 @click.option(
     "--max-model-len",
@@ -205,6 +206,10 @@ def serve(
         settings["dtype"] = None
     if settings["seed"] is None:
         settings["seed"] = secrets.randbits(32)
+    if settings["replay_window"] is None:
+        settings["replay_window"] = next(
+            filter(None, (DEFECTS[n].replay_window for n in defects)), None
+        )
     if settings["stall_ms"] is None:
         settings["stall_ms"] = max((DEFECTS[name].stall_ms for name in defects), default=0)
     elif math.isnan(settings["stall_ms"]):

@@ -11,7 +11,7 @@ CACHED, FREE = -1, -2
 # Two steps in flight must cross at most one block boundary, as they share one snapshot slot.
 MAX_SPECULATIVE_TOKENS = BLOCK_SIZE // 2 - 1
 MAX_TOP_LOGPROBS = 20
-MAX_REPLAY_WINDOW = 32
+GPU_REPLAY_WINDOW, MAX_REPLAY_WINDOW = 16, 32
 INJECTION_POINTS = ("submit", "draw", "sampler-read", "readback")
 
 

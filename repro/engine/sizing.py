@@ -9,7 +9,7 @@ import psutil
 import torch
 
 from repro.engine import weights
-from repro.engine.config import BLOCK_SIZE, CHECKPOINT, EngineConfig
+from repro.engine.config import BLOCK_SIZE, CHECKPOINT, GPU_REPLAY_WINDOW, EngineConfig
 from repro.engine.device import DTYPES, kv_shape
 from repro.engine.model_config import CheckpointError, ModelConfig
 from repro.engine.state_pool import slot_floats
@@ -29,6 +29,8 @@ def configure(model: Path, device: str, **settings: Any) -> EngineConfig:
         raise CheckpointError(f"{model} has no draft head (mtp.*). Use --speculative-tokens 0.")
     if given.get("max_model_len", 0) > shape.max_position_embeddings:
         raise ValueError(f"--max-model-len is past the model's {shape.max_position_embeddings}.")
+    # The window saves memory traffic, which is what bounds a GPU's step and not a CPU's.
+    window = given.get("replay_window", 0 if device == "cpu" else GPU_REPLAY_WINDOW)
     chosen: dict[str, Any] = {
         "dtype": "float32" if device == "cpu" or shape.dtype == "float32" else "bfloat16",
         # The other cores are for the host's side of a step, and for whoever drives the engine.
@@ -36,8 +38,9 @@ def configure(model: Path, device: str, **settings: Any) -> EngineConfig:
         "end_tokens": end_tokens(model),
         "max_model_len": min(EngineConfig.max_model_len, shape.max_position_embeddings),
         "speculative_tokens": EngineConfig.speculative_tokens * drafts,
+        "replay_window": window,
         "num_snapshots": min(
-            EngineConfig.num_snapshots, SNAPSHOT_BYTES // 4 // slot_floats(shape, 0)
+            EngineConfig.num_snapshots, SNAPSHOT_BYTES // 4 // slot_floats(shape, window)
         ),
     }
     if model.resolve() != CHECKPOINT.resolve():

@@ -6,7 +6,7 @@ from msgspec import Meta, Struct
 
 from repro.core.request import Request
 
-MOST_STEPS, MOST_FEATURES, MOST_COPIES = 12, 3, 64
+MOST_STEPS, MOST_FEATURES, MOST_COPIES = 12, 3, 512
 LONGEST_PROMPT, LONGEST_REPLY, LONGEST_PAUSE_MS = 1 << 20, 1024, 2000
 OWN_TOPIC = -1  # Each copy of such a step has a text of its own.
 

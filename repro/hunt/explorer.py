@@ -18,6 +18,7 @@ from repro.hunt import traits
 from repro.hunt.cases import Case, Step
 from repro.hunt.corpus import Corpus, Entry
 from repro.hunt.feedback import Observer
+from repro.hunt.growth import Growth
 from repro.hunt.mutators import Mutator
 from repro.hunt.rendering import Rendering, decode_rate, estimated_seconds
 from repro.runner.run import Run
@@ -37,6 +38,7 @@ OTHER_WORKLOADS, WORKLOAD_SECONDS = 2, 12
 # have had this share of the time.
 SLOW_SHARE = 0.5
 UNCHANGED_SHARE = 0.5  # While some cases have never run, they get this share of the picks.
+GROWTH_SHARE = 0.4  # While records are being set, growing gets this share of the mutants' time.
 LOAD_SHARE = 0.1  # This share of the boots also have a soak's load.
 # A boot lasts this many times its start-up with the preflight, and long enough for one client to
 # get these tokens.
@@ -52,7 +54,8 @@ class Assignment(Struct, kw_only=True):
 
     corpus: Corpus
     statuses: dict[str, str] = {}  # What each feature's trial showed, in any configuration.
-    tried: set[str] = set()  # The features that have had their trial in this configuration.
+    # In this configuration: the features that have had their trial, and the growth that has ended.
+    tried: set[str] = set()
     turns: dict[str, int] = {}  # The boots in which each of a soak's workloads has had a turn.
     avoid: list[set[str]] = []  # A request that has all the traits of one of these is not sent.
     least_seconds: float = 0  # If given, the boot is cut to this, or to what a slow server needs.
@@ -77,8 +80,12 @@ class Explorer:
     def __init__(self, run: Run, assignment: Assignment) -> None:
         self._run, self._assignment = run, assignment
         self._rng = Random(f"{run.options.seed}/hunt")
-        self._mutator, self._observer = Mutator(self._rng), Observer(run)
-        self._mutants_seconds = 0.0
+        self._mutator, self._observer = (
+            Mutator(self._rng),
+            Observer(run, (WORKLOAD, *OWN_WORKLOADS)),
+        )
+        self._growth = Growth(assignment.tried)
+        self._mutants_seconds = self._growth_seconds = 0.0
         self._recent = deque[tuple[Case, int]](maxlen=REMEMBERED)
         # The user's own requests are mutated too, but none is saved in the corpus.
         self._given = {name: Corpus(signals=assignment.corpus.signals) for name in OWN_WORKLOADS}
@@ -160,22 +167,26 @@ class Explorer:
             yield from feature_table.trial(plan, feature)
 
     def _mutants(self, corpus: Corpus, plan: Plan) -> Waves:
-        rng = self._rng
+        rng, is_main = self._rng, corpus is self._assignment.corpus
         for entry in corpus.entries:
             entry.seconds = entry.seconds or estimated_seconds(entry.case, plan.profile)
         while corpus.entries:
-            if self._recent and corpus is self._assignment.corpus and rng.random() < RETURN_SHARE:
+            if self._recent and is_main and rng.random() < RETURN_SHARE:
                 case, nonce = rng.choice(self._recent)
                 yield from Rendering(case, plan, nonce).waves()
-            parent, case = self._next_case(corpus, plan)
+            may_grow = is_main and self._growth_seconds <= GROWTH_SHARE * self._mutants_seconds
+            grown_in, grown = (may_grow and self._growth.next_case()) or (None, None)
+            parent, case = (Entry((Step(),)), grown) if grown else self._next_case(corpus, plan)
             # What other traffic has drawn is known from now on, and is not this case's merit.
             corpus.signals |= self._observer.take(corpus.signals)
             yield from Rendering(case, plan, nonce := rng.getrandbits(31)).waves()
-            self._assignment.cases += self._observer.served
-            seconds = self._observer.seconds_in_flight()
+            served, seconds = self._observer.served, self._observer.seconds_in_flight()
+            self._assignment.cases += bool(served)
             self._mutants_seconds += seconds
+            self._growth_seconds += seconds * bool(grown)
             corpus.consider(case, parent, self._observer.take(corpus.signals), seconds)
-            if corpus is self._assignment.corpus:
+            if is_main:
+                self._growth.note(served, seconds, grown_in)
                 self._recent.append((case, nonce))
 
     def _next_case(self, corpus: Corpus, plan: Plan) -> tuple[Entry, Case]:

@@ -6,7 +6,7 @@ A signal is a kind, a colon and a digest. It keeps no text, since a log may quot
 import math
 import re
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from itertools import combinations
 
 from xxhash import xxh3_64_hexdigest
@@ -32,7 +32,7 @@ WORTH = {
     "pair": 0.2,  # Two features in one request, or in flight together.
 }
 TEMPLATE_WORDS, MOST_LINES, MOST_TEMPLATES = 5, 400, 4
-MOST_EXCHANGES, NEAR_AN_EDGE = 96, 9
+MOST_EXCHANGES, MOST_PAIRED, NEAR_AN_EDGE = 1024, 96, 9
 _WORD = re.compile(r"(?<![\w'\"-])[A-Za-z_]{3,}(?![\w'\"-])")
 
 
@@ -52,8 +52,9 @@ def _size(number: float) -> int:
 class Observer:
     """Listens to a run. `take` returns what it has seen since the last call."""
 
-    def __init__(self, run: Run) -> None:
-        self._run = run
+    def __init__(self, run: Run, workloads: Container[str]) -> None:
+        """Only the requests of these workloads belong to a case."""
+        self._run, self._workloads = run, workloads
         self._signals: set[str] = set()
         self._exchanges = deque[Exchange](maxlen=MOST_EXCHANGES)
         self._lines: list[str] = []
@@ -74,13 +75,14 @@ class Observer:
 
     def _note_exchange(self, exchange: Exchange) -> None:
         if not exchange.control:
-            self._exchanges.append(exchange)
             self._signals.update(self._of_exchange(exchange))
+        if not exchange.control and exchange.workload in self._workloads:
+            self._exchanges.append(exchange)
 
     @property
-    def served(self) -> bool:
-        """Whether any request since the last `take` got a token."""
-        return any(exchange.reply.chunk_ms for exchange in self._exchanges)
+    def served(self) -> list[Exchange]:
+        """The requests since the last `take` that got a token."""
+        return [exchange for exchange in self._exchanges if exchange.reply.chunk_ms]
 
     def seconds_in_flight(self) -> float:
         """The time that the requests since the last `take` took, without pauses between waves."""
@@ -133,7 +135,7 @@ class Observer:
 
     def _of_overlaps(self) -> Iterator[str]:
         using = [each for each in self._exchanges if each.request.features]
-        for one, other in combinations(using, 2):
+        for one, other in combinations(using[-MOST_PAIRED:], 2):
             if one.began < other.ended and other.began < one.ended:
                 names = sorted((one.request.features[0], other.request.features[0]))
                 yield _signal("pair", "in flight", *names)

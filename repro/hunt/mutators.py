@@ -8,17 +8,19 @@ from msgspec.structs import replace
 
 from repro.hunt import cases
 from repro.hunt.cases import OWN_TOPIC, Case, Step
+from repro.hunt.growth import DIMENSIONS, FACTOR
 from repro.hunt.variations import VARIATIONS
 from repro.workloads.features.feature import Feature
 from repro.workloads.pairs import WAYS
 
 FEW = range(1, 10)  # One step of speculative decoding has as many tokens as a prompt this short.
 REPLIES = (1, 2, 3, 4, 5, 8, 12, 16, 17, 24, 33, 48, 65, 130, 300)
-COPIES = (1, 2, 3, 4, 5, 8, 9, 17, 33, cases.MOST_COPIES)
+COPIES = (1, 2, 3, 4, 5, 8, 9, 17, 33, 64)
 PAUSES_MS = (0, 0, 2, 10, 40, 150, 600)
 SWITCHES = ("raw", "recall", "forced", "sampled", "stream", "logprobs", "cold")
 # Made-up values must be tried by the thousand, so this share of the cases are one short request.
 FRESH_SHARE = 0.4
+REARRANGEMENTS = ("repeat", "continue", "neighbour", "splice", "drop", "drop", "swap", "grow")
 EDITS = (1, 1, 1, 2, 2, 3, 5)  # A mutant has one of these numbers of edits.
 
 
@@ -67,7 +69,7 @@ class Mutator:
     def _rearrange(self, steps: list[Step], other: Case) -> None:
         rng, at = self._rng, self._rng.randrange(len(steps))
         step, start = steps[at], rng.choice(get_args(cases.Start))
-        match rng.choice(("repeat", "continue", "neighbour", "splice", "drop", "drop", "swap")):
+        match rng.choice(REARRANGEMENTS):
             case "repeat":
                 steps.insert(rng.randint(at + 1, len(steps)), replace(step, start=start))
             case "continue":
@@ -80,6 +82,9 @@ class Mutator:
                 steps[at + 1 : at + 1] = replace(other[0], start=start), *other[1:]
             case "drop" if len(steps) > 1:
                 del steps[at]
+            case "grow":
+                dimension = rng.choice(list(DIMENSIONS.values()))
+                steps[at] = dimension.step_for(FACTOR * dimension.asked(step))
             case "swap":
                 steps.insert(rng.randrange(len(steps)), steps.pop(at))
 

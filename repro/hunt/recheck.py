@@ -1,6 +1,7 @@
 """`repro replay HUNT`: runs each finding's reproducer on another server, to see if it is fixed."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
@@ -32,29 +33,44 @@ class RecheckSummary(SummaryHeader, kw_only=True):
     findings: list[Recheck]
 
 
-def rechecks(
-    folder: Path,
-    journal: Journal,
-    options: Options,
-    vary: Sequence[str],
-    boots: int | None,
-    on_start: Callable[[Rerun], None],
-) -> Iterator[Recheck]:
+@dataclass
+class Rechecker:
     """Of the flags in the folder, only those that this release or `vary` also lists are used."""
-    configurations = Configurations(options, vary, journal)
-    for finding in journal.having("confirmed"):
+
+    folder: Path
+    journal: Journal
+    options: Options
+    vary: Sequence[str]
+    boots: int | None
+    on_start: Callable[[Rerun], None]
+
+    def with_duplicates(self, finding: Finding) -> Recheck:
+        """A finding that was taken for the same bug may turn out to be another."""
+        result = self._alone(finding)
+        for other in self.journal.having("duplicate"):
+            is_due = other.duplicate_of == finding.name and result.state == "fixed"
+            if is_due and self._alone(other).state == "still there":
+                result.state = "still there"
+                result.detail = f"Its script passes, but that of {other.name} still fails."
+        return result
+
+    def _alone(self, finding: Finding) -> Recheck:
+        options, configurations = (
+            self.options,
+            Configurations(self.options, self.vary, self.journal),
+        )
         arms = [] if options.attached else _arms(finding)
         try:
             require_survivable(options, finding.fault)
-            rerun = Rerun(RedactedRecord(folder_of(folder, finding)), finding.fault)
-            on_start(rerun)
-            most = boots or clean_boots(len(rerun.reproducer.hits), rerun.reproducer.tries)
+            rerun = Rerun(RedactedRecord(folder_of(self.folder, finding)), finding.fault)
+            self.on_start(rerun)
+            most = self.boots or clean_boots(len(rerun.reproducer.hits), rerun.reproducer.tries)
             state, detail = _judged(rerun, configurations.options(arms), most)
         except (SetupError, RecordError, UncheckableError) as error:
             state, detail = "unknown", str(error).partition("\n")[0]
         if state == "fixed" and options.attached and (needed := _arms(finding)):
             state, detail = "unknown", f"It passes, but it was found with `{needed[0]}`."
-        yield Recheck(finding.name, finding.fault.signature, state, detail)
+        return Recheck(finding.name, finding.fault.signature, state, detail)
 
 
 def _arms(finding: Finding) -> list[str]:

@@ -24,6 +24,9 @@ ONE_TOKEN_WORDS = (" the", " and", " for", " to", " of", " in", " a", " is")
 TINY_TEXTS = 3  # There are so few of each length, so that each soon has a first run to be held to.
 USUAL_BLOCK, LARGE_BOUNDARY = 16, 256
 SHORT_OF = 0.75  # Prose takes a prompt this far toward a large boundary, and padding the rest.
+# A prompt takes up to half of the context. Of a large one it takes this share, less some tokens for
+# its features and its reply.
+LONGEST_SHARE, SPARE_TOKENS = 0.75, 2048
 TEMPLATE_TOKENS, CHEAP_TOKENS = 64, 40
 ASK = "Summarise the text above at length."
 
@@ -129,7 +132,7 @@ class Rendering:
     def _at_its_length(self, step: Step, copy: int) -> Generator[Request, Reply, Request]:
         """Only the server can count tokens, so a prompt is first sent without its padding."""
         context, size = self._plan.context, self._boundary(step)
-        room = context / 2 - TEMPLATE_TOKENS
+        room = max(context / 2, LONGEST_SHARE * context - SPARE_TOKENS) - TEMPLATE_TOKENS
         tokens = min(step.tokens, self._affordable, room)
         if size >= LARGE_BOUNDARY:
             tokens = max(tokens - tokens % size, size) - (1 - SHORT_OF) * size - TEMPLATE_TOKENS

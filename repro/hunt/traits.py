@@ -18,10 +18,11 @@ PLAIN_FIELDS = {
     *LENGTH_FIELDS, "model", "messages", "prompt", "stream", "stream_options", "logprobs",
     "top_logprobs", "return_token_ids", "timings_per_token", "seed", "temperature",
 }  # fmt: skip
+AT_ONCE, LONG_PROMPT = "requests at once", "a long prompt"
 # These traits are too common to avoid by themselves, or to show that two findings are one.
 COMMON = {
     "sampling", "`min_tokens`", "`ignore_eos`", "`chat_template_kwargs`", "`reasoning_effort`",
-    "requests at once",
+    AT_ONCE,
 }  # fmt: skip
 IN_A_SCHEMA, VERY_SHORT = " in a schema", "a very short prompt"
 MANY = 8  # A bug that needs more requests at once than this is one of large batches.
@@ -66,7 +67,7 @@ def of_request(operation: Operation) -> set[str]:
         "a list as the prompt": isinstance(body.get("prompt"), list),
         "an empty prompt": body.get("prompt") == "",
         VERY_SHORT: isinstance(body.get("prompt"), str) and chars < TINY_CHARS,
-        "a long prompt": chars > LONG_CHARS,
+        LONG_PROMPT: chars > LONG_CHARS,
     }
     return traits | {name for name, holds in facts.items() if holds}
 
@@ -79,7 +80,7 @@ def of_requests(trace: Trace) -> set[str]:
 def of_trace(trace: Trace) -> set[str]:
     openings = ["\n".join(texts.of(each.body))[:SHARED_CHARS] for each in trace.operations]
     facts = {
-        "requests at once": trace.concurrency > 1,
+        AT_ONCE: trace.concurrency > 1,
         LARGE_BATCH: trace.concurrency > MANY,
         SHARED_PREFIX: len(set(openings)) < len(openings),
     }

@@ -2,7 +2,7 @@ from itertools import chain
 from math import inf
 from random import Random
 
-from repro.engine.config import CHECKPOINT, EngineConfig
+from repro.engine.config import CHECKPOINT, GPU_REPLAY_WINDOW, EngineConfig
 from repro.engine.core import Engine
 from repro.engine.defects import plant
 from repro.engine.sequence import Sampling, Sequence
@@ -19,7 +19,8 @@ ROUNDING = 5e-3  # What the order of fp32 sums can do to the logprob of an unlik
 
 def make_engine(defects=(), stream=None, **settings):
     """On a CPU the device runs as late as it may, unless a stream is given."""
-    config = EngineConfig(**SMALL | settings)
+    window = {"replay_window": GPU_REPLAY_WINDOW} if settings.get("device") == "cuda" else {}
+    config = EngineConfig(**SMALL | window | settings)
     stream = stream or (DeferredStream() if config.device == "cpu" else None)
     return Engine(config, plant(defects), stream)
 

@@ -24,7 +24,7 @@ def test_graphs_replace_every_decode_step_and_change_no_token(overlap):
     assert serve(eager=False) == (replies, set(batch_sizes(16)), False)
 
 
-@pytest.mark.parametrize("settings", [{}, {"enforce_eager": True}, {"replay_window": 16}])
+@pytest.mark.parametrize("settings", [{}, {"enforce_eager": True}, {"replay_window": 0}])
 def test_the_host_waits_only_on_its_own_events(settings):
     """Through admissions, hits, prefill, penalties and logprobs too, and not only in decode."""
     engine = make_engine(device="cuda", **settings)

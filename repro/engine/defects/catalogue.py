@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from itertools import combinations
 
-from repro.engine.config import INJECTION_POINTS
+from repro.engine.config import GPU_REPLAY_WINDOW, INJECTION_POINTS
 
 
 @dataclass(frozen=True)
@@ -14,6 +14,7 @@ class Defect:
     # If we built the mechanism backwards from a reported symptom, this says what we made up.
     invented: str = ""
     stall_ms: float = 0  # This stall widens its race, unless `--stall-ms` is given.
+    replay_window: int | None = None  # It lies in this path, unless `--replay-window` is given.
     flags: tuple[str, ...] = ()  # It needs these flags, because the defaults do not trigger it.
 
 
@@ -85,9 +86,9 @@ DEFECTS = {
     ),
     "replay-window-flush": Defect(
         "The replay window is flushed one token late, so that token's update is lost.",
-        "--replay-window",
+        "the replay window, which it switches on",
         ("divergence",),
-        flags=("--replay-window=16",),
+        replay_window=GPU_REPLAY_WINDOW,
         invented="We chose the off-by-one in the flush rule, as a guess at what causes the "
         "reported symptom.",
     ),

@@ -18,7 +18,8 @@ from repro.hunt import traits
 from repro.hunt.cases import MOST_FEATURES, Case, Step
 from repro.hunt.corpus import CORPUS, Corpus, Entry, read
 from repro.hunt.explorer import SET_APART, WORKLOAD, Assignment, Explorer
-from repro.hunt.mutators import Mutator
+from repro.hunt.growth import DIMENSIONS, FACTOR
+from repro.hunt.mutators import COPIES, Mutator
 from repro.hunt.rendering import Rendering
 from repro.hunt.seeds import seeds
 from repro.hunt.variations import VARIATIONS
@@ -26,7 +27,7 @@ from repro.workloads.catalogue import MIX, Workload
 from repro.workloads.features import by_name
 from repro.workloads.plan import Plan
 from tests.support.api_faults import failing
-from tests.support.api_server import BLOCK, ApiServer, RefusalError, WireTransport
+from tests.support.api_server import BLOCK, SLOTS, ApiServer, RefusalError, WireTransport
 from tests.support.silent_faults import server
 from tests.support.virtual_soak import soaked
 
@@ -65,7 +66,7 @@ def rendered(folder, *steps):
 
 
 def test_mutants_raise_no_alarm_on_a_healthy_server_and_the_corpus_grows(tmp_path):
-    assignment, summary = explored(tmp_path, seconds=150)
+    assignment, summary = explored(tmp_path, seconds=240)
     assert (summary.verdict, summary.faults) == ("clean", [])
     assert len(list(seeds())) + 30 < len(assignment.corpus.entries) < assignment.cases + 100
     passed = {check.name for check in summary.checks if check.verdict == "pass"}
@@ -83,11 +84,18 @@ def test_mutants_find_a_fault_whose_trigger_no_workload_sends(tmp_path):
 
 
 def test_a_first_boot_gives_every_workload_a_turn_and_runs_the_seeds_as_they_are(tmp_path):
-    assignment, _ = explored(tmp_path, seconds=150)
+    assignment, _ = explored(tmp_path, seconds=240)
     assert {key.partition(".")[0] for key in assignment.turns} == {
         each.name for each in MIX[1:] if each.name not in SET_APART
     }
     assert not any(entry.is_due for entry in assignment.corpus.entries)
+
+
+def test_a_load_grows_until_the_server_serves_no_more_of_it(tmp_path):
+    assignment, _ = explored(tmp_path, seconds=240)
+    assert {*DIMENSIONS} <= assignment.tried
+    widest = max(each.company for each in sent(tmp_path))
+    assert FACTOR * SLOTS <= widest <= max(COPIES)
 
 
 def test_no_workload_sends_an_avoided_trigger(tmp_path):

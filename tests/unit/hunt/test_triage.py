@@ -66,7 +66,7 @@ def test_a_narrower_case_is_only_a_duplicate_with_the_same_signature(signature, 
     ("more", "finished", "merged"),
     [
         (["`tools`", "requests at once"], False, True),
-        (["requests at once"], True, False),
+        (["`tools`", "requests at once"], True, False),
         ([traits.LARGE_BATCH, "requests at once"], False, False),
     ],
 )
@@ -75,6 +75,24 @@ def test_what_a_shrink_had_no_time_to_cut_does_not_set_a_finding_apart(more, fin
     shrunk = Shrunk(signature="", sentence="", verified=True, finished=finished)
     later = finding("divergence:batch", trigger=[*PREFIX, *more], shrunk=shrunk)
     assert (duplicates.original_of(journal_with(known, later), later) is known) == merged
+
+
+@pytest.mark.parametrize(
+    ("cures", "more", "merged"),
+    [
+        (["no cache"], {"cured_by": ["no cache"]}, True),
+        (["no cache"], {"cured_by": ["no drafts"]}, False),
+        (["no cache"], {"cured_by": ["no cache"], "trigger": [traits.LARGE_BATCH]}, False),
+        (["no cache"], {"cured_by": ["no cache"], "trigger": ["`lora`"]}, False),
+        ([], {}, False),
+    ],
+)
+def test_wrong_replies_with_the_same_cures_are_one_bug_whichever_check_saw_them(
+    cures, more, merged
+):
+    earlier = finding("divergence:cache", trigger=PREFIX, cured_by=cures)
+    later = finding("wrong_answer:code word", **{"trigger": [traits.AT_ONCE]} | more)
+    assert (duplicates.original_of(journal_with(earlier, later), later) is earlier) == merged
 
 
 def test_findings_that_are_narrower_in_opposite_ways_stay_apart():
