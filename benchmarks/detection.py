@@ -4,18 +4,20 @@
 """
 
 import json
+import os
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 from repro.engine.config import INJECTION_POINTS
 
 RACE = ["--defect", "late-accept-wait"]
-SEEDS, RACE_SECONDS = range(10), 15
+SEEDS, RACE_SECONDS, CORES_A_SOAK = range(10), 15, 3
 HARMLESS = [
     "--numeric-noise", "--cache-drift", "--prefill-chunk=2048", "--replay-window=16",
     *(f"--inject={point}:0.01" for point in INJECTION_POINTS),
@@ -49,7 +51,11 @@ def soak(label: str, *arguments: str) -> dict[str, Any]:
 
 
 def race() -> bool:
-    runs = [soak(f"seed {seed}", "--seed", str(seed), "--duration", "50s", *RACE) for seed in SEEDS]
+    def one(seed: int) -> dict[str, Any]:
+        return soak(f"seed {seed}", "--seed", str(seed), "--duration", "50s", *RACE)
+
+    with ThreadPoolExecutor(max(1, (os.cpu_count() or 1) // CORES_A_SOAK)) as pool:
+        runs = list(pool.map(one, SEEDS))
     faults = [fault for run in runs for fault in run["faults"] if fault["kind"] == "crash"]
     tokens = sorted(fault["placement"]["generated_tokens"] for fault in faults)
     print(f"found on {len(tokens)} of {len(runs)} seeds; tokens {tokens}")

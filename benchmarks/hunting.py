@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import pandas as pd
 from msgspec.structs import replace
-from scipy.stats import wilcoxon
+from scipy.stats import binomtest, wilcoxon
 
 from benchmarks.real_bugs import BUGS
 from repro.analysis.summary import summarise
@@ -26,6 +26,7 @@ from repro.engine.defects.catalogue import DEFECTS
 from repro.hunt.cases import Case
 from repro.hunt.corpus import Corpus, Entry
 from repro.hunt.explorer import Assignment, Explorer
+from repro.hunt.feedback import Observation
 from repro.hunt.growth import DIMENSIONS
 from repro.hunt.seeds import seeds
 from repro.runner.run import Run
@@ -41,8 +42,8 @@ KEPT_SHARE = 0.5  # A guided hunt keeps about this share of its first mutants.
 class UnguidedCorpus(Corpus):
     """It has the same seeds with the same weights, but nothing that the server does changes it."""
 
-    def consider(self, case: Case, parent: Entry, new: set[str], seconds: float) -> None:
-        self.signals |= new
+    def consider(self, case: Case, parent: Entry, seen: Observation) -> None:
+        self.signals |= seen.new
         if case != parent.case and Random(repr(case)).random() < KEPT_SHARE:
             self.entries.append(Entry(case, parent.worth, parent.seconds))
 
@@ -114,12 +115,16 @@ def report(rows: pd.DataFrame, most: float) -> None:
     times = rows.pivot(index=["name", "seed"], columns="method", values="seconds").dropna()
     marks = [most / 8, most / 4, most / 2, most]
     found = pd.DataFrame({f"by {mark:g} s": (times <= mark).sum() for mark in marks})
-    capped = times.clip(upper=most)
+    found["in all"] = (times < float("inf")).sum()  # A run waits out a hang that has begun.
+    capped, hits = times.clip(upper=most), times < float("inf")
     print(f"Bugs found, of {len(times)}:", found.assign(mean=capped.mean().round(1)), sep="\n")
     print("\nMean seconds:", capped.groupby("name").mean().round(), sep="\n")
     for one, other in (("guided", "unguided"), ("guided", "soak"), ("hunt", "soak")):
         if {one, other} <= {*capped} and (gaps := capped[one] - capped[other]).any():
             print(f"{one} against {other}: {gaps.mean():+.1f} s, p = {wilcoxon(gaps).pvalue:.3f}")
+            wins, losses = (sum(hits[a] & ~hits[b]) for a, b in ((one, other), (other, one)))
+            sign = binomtest(wins, wins + losses).pvalue if wins + losses else 1
+            print(f"  It alone found {wins}, and the other alone {losses}, p = {sign:.3f}")
 
 
 def main() -> None:

@@ -93,14 +93,18 @@ class SeededSampling(Check):
         found = compare(exchange.reply, earlier.reply)
         if exchange.foreign_traffic or not found.positions or not exchange.reply.output:
             return False
-        split = splits(exchange.reply, earlier.reply)
+        split, chance = (
+            splits(exchange.reply, earlier.reply),
+            chance_of_a_split(exchange.reply, earlier.reply),
+        )
+        self.on_nearness(self, exchange, "seed", chance)
         self._pairs += 1
         self._splits += split
         if alone := exchange.alone and earlier.alone:
             agreed = range(len(found.positions) - 1)
             self._unlikely_draws += sum(_is_unlikely(earlier, at) for at in agreed)
             self._lone_splits += split
-        if (chance := chance_of_a_split(exchange.reply, earlier.reply)) > SPLIT_CHANCE:
+        if chance > SPLIT_CHANCE:
             return False
         self._expected += chance
         self._unexplained += split

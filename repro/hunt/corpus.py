@@ -1,6 +1,7 @@
 """The cases that drew something new from a server, and how the next one to mutate is chosen."""
 
 from collections import Counter
+from heapq import nlargest
 from pathlib import Path
 from random import Random
 from typing import Annotated
@@ -10,12 +11,13 @@ from msgspec import Meta, Struct
 from repro.core.record import FORMAT, RecordError, read_versioned
 from repro.core.trace import key_of
 from repro.hunt.cases import Case
-from repro.hunt.feedback import WORTH, kind_of
+from repro.hunt.feedback import WORTH, Observation, kind_of
 
 CORPUS = "corpus.json"
 MOST_ENTRIES, MOST_SIGNALS = 2000, 200_000
 SEED_WORTH, MOST_WORTH = 2.0, 30.0
 OVERHEAD_SECONDS = 0.3  # This keeps the very cheapest cases from getting all the picks.
+BEST = 3  # Each kind of comparison is sought from this many cases.
 PATIENCE = 8  # After this many mutants with nothing new, a case is picked half as often.
 
 
@@ -25,6 +27,10 @@ class Entry(Struct, omit_defaults=True):
     seconds: Annotated[float, Meta(ge=0)] = 0  # What it takes to run, once that is known.
     barren: Annotated[int, Meta(ge=0)] = 0  # Its mutants since the last that drew a new signal.
     is_due: bool = False  # It has yet to be run unchanged.
+    compared: dict[str, Annotated[int, Meta(gt=0)]] = {}  # The tokens, by the kind of comparison.
+
+    def rate(self, comparison: str) -> float:
+        return self.compared.get(comparison, 0) / (OVERHEAD_SECONDS + self.seconds)
 
     @property
     def weight(self) -> float:
@@ -39,20 +45,37 @@ class Corpus(Struct, kw_only=True):
     def pick(self, rng: Random) -> Entry:
         return rng.choices(self.entries, [entry.weight for entry in self.entries])[0]
 
-    def consider(self, case: Case, parent: Entry, new: set[str], seconds: float) -> None:
-        """Keeps the case if it drew new signals."""
+    def comparisons(self) -> set[str]:
+        return {comparison for entry in self.entries for comparison in entry.compared}
+
+    def best_for(self, comparison: str) -> list[Entry]:
+        """The cases that give a check the most tokens to compare in this way, for their time."""
+        able = (entry for entry in self.entries if comparison in entry.compared)
+        return nlargest(BEST, able, key=lambda entry: entry.rate(comparison))
+
+    def consider(self, case: Case, parent: Entry, seen: Observation) -> None:
+        """Keeps the case if it drew new signals, or is the best for some comparison."""
+        new = seen.new if len(self.signals) < MOST_SIGNALS else set()
+        self.signals |= new
         parent.barren = 0 if new else parent.barren + 1
-        if new and len(self.signals) < MOST_SIGNALS:
-            self.signals |= new
-            worth = min(MOST_WORTH, sum(WORTH[kind_of(signal)] for signal in new))
-            if case != parent.case:
-                self.entries.append(Entry(case, round(worth, 2), round(seconds, 3)))
+        if case == parent.case:
+            parent.compared = seen.compared or parent.compared
+            return
+        worth = min(MOST_WORTH, sum(WORTH[kind_of(signal)] for signal in new)) or SEED_WORTH
+        entry = Entry(case, round(worth, 2), round(seen.seconds, 3), compared=seen.compared)
+        if new or any(self._would_lead(entry, comparison) for comparison in seen.compared):
+            self.entries.append(entry)
+
+    def _would_lead(self, entry: Entry, comparison: str) -> bool:
+        return all(entry.rate(comparison) > e.rate(comparison) for e in self.best_for(comparison))
 
     def merge(self, other: "Corpus") -> None:
         """`other` is what a boot has made of an earlier state of this corpus."""
         by_case = {key_of(entry.case): entry for entry in (*self.entries, *other.entries)}
-        ranked = sorted(by_case.values(), key=lambda entry: -entry.weight)
-        self.entries = ranked[:MOST_ENTRIES]
+        self.entries = list(by_case.values())
+        best = {id(entry) for each in self.comparisons() for entry in self.best_for(each)}
+        self.entries.sort(key=lambda entry: (id(entry) not in best, -entry.weight))
+        del self.entries[MOST_ENTRIES:]
         self.signals |= other.signals
 
     def coverage(self) -> dict[str, int]:

@@ -18,8 +18,8 @@ from repro.hunt import traits
 from repro.hunt.cases import Case, Step
 from repro.hunt.corpus import Corpus, Entry
 from repro.hunt.feedback import Observer
-from repro.hunt.growth import Growth
-from repro.hunt.mutators import Mutator
+from repro.hunt.growth import DIMENSIONS, Growth
+from repro.hunt.guidance import Guide
 from repro.hunt.rendering import Rendering, decode_rate, estimated_seconds
 from repro.runner.run import Run
 from repro.runner.scheduler import FIRST_TURN_SHARE, LONGEST_TURN
@@ -37,8 +37,6 @@ OTHER_WORKLOADS, WORKLOAD_SECONDS = 2, 12
 # On a slow server one wave of a workload can take minutes. So none begins there until the mutants
 # have had this share of the time.
 SLOW_SHARE = 0.5
-UNCHANGED_SHARE = 0.5  # While some cases have never run, they get this share of the picks.
-GROWTH_SHARE = 0.4  # While records are being set, growing gets this share of the mutants' time.
 LOAD_SHARE = 0.1  # This share of the boots also have a soak's load.
 # A boot lasts this many times its start-up with the preflight, and long enough for one client to
 # get these tokens.
@@ -80,12 +78,9 @@ class Explorer:
     def __init__(self, run: Run, assignment: Assignment) -> None:
         self._run, self._assignment = run, assignment
         self._rng = Random(f"{run.options.seed}/hunt")
-        self._mutator, self._observer = (
-            Mutator(self._rng),
-            Observer(run, (WORKLOAD, *OWN_WORKLOADS)),
-        )
-        self._growth = Growth(assignment.tried)
-        self._mutants_seconds = self._growth_seconds = 0.0
+        self._observer = Observer(run, (WORKLOAD, *OWN_WORKLOADS))
+        self._guide = Guide(assignment.corpus, Growth(assignment.tried), self._rng)
+        self._mutants_seconds = 0.0
         self._recent = deque[tuple[Case, int]](maxlen=REMEMBERED)
         # The user's own requests are mutated too, but none is saved in the corpus.
         self._given = {name: Corpus(signals=assignment.corpus.signals) for name in OWN_WORKLOADS}
@@ -104,17 +99,21 @@ class Explorer:
         usual = [each for each in given if each not in own and each.name not in SET_APART]
         others = [*self._least_run(usual[1:]), *own]
         others += [
-            Workload(each.name, partial(self._mutants, self._given[each.name]))
+            Workload(each.name, partial(self._mutants, self._guide_for(each.name)))
             for each in own
             if each.name in self._given
         ]
-        waves = partial(self._mutants, self._assignment.corpus)
+        waves = partial(self._mutants, self._guide)
         mutants = Workload(WORKLOAD, waves, MUTANTS_WEIGHT / TURNS, controls=CONTROLS)
         first = [dataclasses.replace(w, first_turn=NOISE_SECONDS, weight=1) for w in usual[:1]]
         trials = Workload("features", self._trials, 1, first_turn=TRIALS_SECONDS, urgent=True)
         load = [LOAD] if LOAD in given and self._rng.random() < LOAD_SHARE else []
         half = len(others) // 2
         return [*first, trials, mutants, *others[:half], mutants, *others[half:], mutants, *load]
+
+    def _guide_for(self, users_workload: str) -> Guide:
+        """The user's requests are not grown, since a grown case is a plain one."""
+        return Guide(self._given[users_workload], Growth(ended={*DIMENSIONS}), self._rng)
 
     def _least_run(self, usual: list[Workload]) -> list[Workload]:
         """They keep the order of a soak, which has the cheap ones first."""
@@ -166,39 +165,23 @@ class Explorer:
             assignment.tried.add(feature.name)
             yield from feature_table.trial(plan, feature)
 
-    def _mutants(self, corpus: Corpus, plan: Plan) -> Waves:
-        rng, is_main = self._rng, corpus is self._assignment.corpus
+    def _mutants(self, guide: Guide, plan: Plan) -> Waves:
+        rng, corpus, is_main = self._rng, guide.corpus, guide is self._guide
         for entry in corpus.entries:
             entry.seconds = entry.seconds or estimated_seconds(entry.case, plan.profile)
         while corpus.entries:
             if self._recent and is_main and rng.random() < RETURN_SHARE:
                 case, nonce = rng.choice(self._recent)
                 yield from Rendering(case, plan, nonce).waves()
-            may_grow = is_main and self._growth_seconds <= GROWTH_SHARE * self._mutants_seconds
-            grown_in, grown = (may_grow and self._growth.next_case()) or (None, None)
-            parent, case = (Entry((Step(),)), grown) if grown else self._next_case(corpus, plan)
+            choice = guide.choose(planning.combinable(plan.feature_statuses))
             # What other traffic has drawn is known from now on, and is not this case's merit.
-            corpus.signals |= self._observer.take(corpus.signals)
-            yield from Rendering(case, plan, nonce := rng.getrandbits(31)).waves()
-            served, seconds = self._observer.served, self._observer.seconds_in_flight()
-            self._assignment.cases += bool(served)
-            self._mutants_seconds += seconds
-            self._growth_seconds += seconds * bool(grown)
-            corpus.consider(case, parent, self._observer.take(corpus.signals), seconds)
+            corpus.signals |= self._observer.take(corpus.signals).new
+            yield from Rendering(choice.case, plan, nonce := rng.getrandbits(31)).waves()
+            guide.learn(choice, seen := self._observer.take(corpus.signals))
+            self._assignment.cases += bool(seen.served)
+            self._mutants_seconds += seen.seconds
             if is_main:
-                self._growth.note(served, seconds, grown_in)
-                self._recent.append((case, nonce))
-
-    def _next_case(self, corpus: Corpus, plan: Plan) -> tuple[Entry, Case]:
-        """Returns a mutant with its parent, or a case that has yet to run as it is."""
-        rng, fresh = self._rng, [entry for entry in corpus.entries if entry.is_due]
-        if fresh and rng.random() < UNCHANGED_SHARE:
-            entry = max(fresh, key=lambda each: each.weight * rng.uniform(0.5, 1))
-            entry.is_due = False  # It counts as run beforehand, since it may be the boot's end.
-            return entry, entry.case
-        parent, other = corpus.pick(rng), rng.choice(corpus.entries)
-        features = planning.combinable(plan.feature_statuses)
-        return parent, self._mutator.mutant(parent.case, other.case, features)
+                self._recent.append((choice.case, nonce))
 
     def _keep_if_given(self, exchange: Exchange) -> None:
         corpus, request = self._given.get(exchange.workload), exchange.request

@@ -5,9 +5,10 @@ A signal is a kind, a colon and a digest. It keeps no text, since a log may quot
 
 import math
 import re
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Container, Iterator
 from itertools import combinations
+from typing import NamedTuple
 
 from xxhash import xxh3_64_hexdigest
 
@@ -17,6 +18,7 @@ from repro.analysis.signatures import generalise
 from repro.core.events import Sample
 from repro.core.exchange import Exchange
 from repro.core.record import Item
+from repro.core.reply import Outcome
 from repro.monitors.logs.lines import QUOTES_A_REQUEST
 from repro.runner.run import Run
 
@@ -31,6 +33,7 @@ WORTH = {
     "feature": 0.5,  # A feature in one such situation.
     "pair": 0.2,  # Two features in one request, or in flight together.
 }
+EDGES = ("tiny", "boundary")  # These tags mark prompts of a telling length.
 TEMPLATE_WORDS, MOST_LINES, MOST_TEMPLATES = 5, 400, 4
 MOST_EXCHANGES, MOST_PAIRED, NEAR_AN_EDGE = 1024, 96, 9
 _WORD = re.compile(r"(?<![\w'\"-])[A-Za-z_]{3,}(?![\w'\"-])")
@@ -49,6 +52,15 @@ def _size(number: float) -> int:
     return int(number) if number <= 4 else 2 + int(number).bit_length()
 
 
+class Observation(NamedTuple):
+    """What one case drew from the server."""
+
+    new: set[str]  # The signals that no case had drawn.
+    served: list[Exchange]  # Its requests that got a token.
+    seconds: float  # The time for which any of its requests was in flight.
+    compared: dict[str, int]  # Its tokens that a check compared, by the kind of comparison.
+
+
 class Observer:
     """Listens to a run. `take` returns what it has seen since the last call."""
 
@@ -57,6 +69,7 @@ class Observer:
         self._run, self._workloads = run, workloads
         self._signals: set[str] = set()
         self._exchanges = deque[Exchange](maxlen=MOST_EXCHANGES)
+        self._comparisons: list[tuple[Exchange, str]] = []
         self._lines: list[str] = []
         self._metrics: dict[str, float] = {}
 
@@ -79,34 +92,46 @@ class Observer:
         if not exchange.control and exchange.workload in self._workloads:
             self._exchanges.append(exchange)
 
-    @property
-    def served(self) -> list[Exchange]:
-        """The requests since the last `take` that got a token."""
-        return [exchange for exchange in self._exchanges if exchange.reply.chunk_ms]
-
-    def seconds_in_flight(self) -> float:
-        """The time that the requests since the last `take` took, without pauses between waves."""
+    def _seconds_in_flight(self) -> float:
         seconds, reached = 0.0, float("-inf")
         for exchange in sorted(self._exchanges, key=lambda each: each.began):
             seconds += max(0, exchange.ended - max(reached, exchange.began))
             reached = max(reached, exchange.ended)
         return seconds
 
-    def take(self, seen: set[str]) -> set[str]:
-        """Returns the signals that are not in `seen`."""
+    def _compared(self) -> dict[str, int]:
+        """A reply counts for its comparison, and for each circumstance in which it was made."""
+        own, tokens = set(self._exchanges), Counter[str]()
+        left = [each.ended for each in own if each.reply.outcome is Outcome.CANCELLED]
+        for subject, what in self._comparisons:
+            circumstances = {
+                "after a disconnect": any(ended <= subject.ended for ended in left),
+                "with a feature": bool(subject.request.features),
+                f"tagged {subject.request.tag}": subject.request.tag in EDGES,
+            }
+            kinds = [str(what), *(name for name, holds in circumstances.items() if holds)]
+            tokens.update(dict.fromkeys(kinds if subject in own else (), subject.reply.generated))
+        return dict(+tokens)
+
+    def take(self, seen: set[str]) -> Observation:
         signals, self._signals = self._signals, set()
         signals.update(self._of_overlaps())
         templates = {_signal("log", *_WORD.findall(line)[:TEMPLATE_WORDS]) for line in self._lines}
-        self._exchanges.clear()
-        self._lines.clear()
         # A line that quotes made-up text has a new template each time, so a case gets only a few.
-        return signals - seen | set(sorted(templates - seen)[:MOST_TEMPLATES])
+        new = signals - seen | set(sorted(templates - seen)[:MOST_TEMPLATES])
+        served = [exchange for exchange in self._exchanges if exchange.reply.chunk_ms]
+        observation = Observation(new, served, self._seconds_in_flight(), self._compared())
+        for gathered in (self._exchanges, self._comparisons, self._lines):
+            gathered.clear()
+        return observation
 
     def _note_lines(self, lines: list[str]) -> None:
         room = max(0, MOST_LINES - len(self._lines))
         self._lines += [line[:300] for line in lines[:room] if not QUOTES_A_REQUEST.search(line)]
 
     def _note_nearness(self, check: Check, subject: Exchange, what: str, shift: float) -> None:
+        if subject.workload in self._workloads:
+            self._comparisons.append((subject, what))
         level = round(math.log(max(shift, 1e-4), 3))
         self._signals.add(_signal("nearness", check.name, what, level, subject.request.tag))
 

@@ -76,14 +76,14 @@ class Growth:
     def __init__(self, ended: set[str]) -> None:
         self._ended = ended
         self._records = dict.fromkeys(DIMENSIONS, 0)
-        self._due: dict[str, Case] = {}
+        self._due: dict[str, tuple[float, Case]] = {}  # Each has the seconds that it may take.
 
     def next_case(self) -> tuple[str, Case] | None:
-        """Returns the case that has waited the longest, after the name of its dimension."""
-        if not (name := next(iter(self._due), None)):
+        """Returns the quickest case that is due, after the name of its dimension."""
+        if not (name := min(self._due, key=lambda each: self._due[each][0], default=None)):
             return None
         self._ended.add(name)  # It counts as the last beforehand, since it may be the boot's end.
-        return name, self._due.pop(name)
+        return name, self._due.pop(name)[1]
 
     def note(self, served: Sequence[Exchange], seconds: float, grown_in: str | None) -> None:
         """Takes the requests of any case that got a token, and the time that the case took."""
@@ -94,4 +94,4 @@ class Growth:
             if is_open and factor > RECORD_MARGIN and peak > RECORD_MARGIN * self._records[name]:
                 self._records[name] = peak
                 self._ended.discard(name)
-                self._due[name] = (dimension.step_for(math.ceil(factor * peak)),)
+                self._due[name] = factor * seconds, (dimension.step_for(math.ceil(factor * peak)),)

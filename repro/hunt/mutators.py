@@ -18,8 +18,6 @@ REPLIES = (1, 2, 3, 4, 5, 8, 12, 16, 17, 24, 33, 48, 65, 130, 300)
 COPIES = (1, 2, 3, 4, 5, 8, 9, 17, 33, 64)
 PAUSES_MS = (0, 0, 2, 10, 40, 150, 600)
 SWITCHES = ("raw", "recall", "forced", "sampled", "stream", "logprobs", "cold")
-# Made-up values must be tried by the thousand, so this share of the cases are one short request.
-FRESH_SHARE = 0.4
 REARRANGEMENTS = ("repeat", "continue", "neighbour", "splice", "drop", "drop", "swap", "grow")
 EDITS = (1, 1, 1, 2, 2, 3, 5)  # A mutant has one of these numbers of edits.
 
@@ -44,12 +42,14 @@ class Mutator:
             self._multiply: 1,
         }
 
+    def fresh(self) -> Case:
+        """Returns one short request with made-up values."""
+        short = Step(raw=self._rng.random() < 0.15, stream=self._rng.random() < 0.5, reply=4)
+        return (replace(short, **self._vary(short)),)
+
     def mutant(self, case: Case, other: Case, features: Sequence[Feature]) -> Case:
         """`other` may be spliced in. `features` are those that the server accepts."""
         self._features, steps = features, list(case)
-        if self._rng.random() < FRESH_SHARE:
-            short = Step(raw=self._rng.random() < 0.15, stream=self._rng.random() < 0.5, reply=4)
-            return (replace(short, **self._vary(short)),)
         for _ in range(self._rng.choice(EDITS)):
             if self._rng.random() < 0.7:
                 self._edit_a_step(steps)

@@ -11,6 +11,9 @@ from urllib.parse import urlsplit
 import psutil
 import pynvml
 
+MOST_CLAIMS = 8
+_claims: list[socket.socket] = []
+
 
 def allow_many_streams() -> None:
     """Raises the limit on open files, as the usual 1,024 is less than one burst needs."""
@@ -55,9 +58,23 @@ def visible_gpus() -> int:
 
 
 def free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return int(probe.getsockname()[1])
+    """A server takes a while to bind its port, and meanwhile another run could be given the same.
+
+    So the UDP port of that number is held as a claim, which other runs heed.
+    """
+    while True:
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            address, claim = probe.getsockname(), socket.socket(type=socket.SOCK_DGRAM)
+        try:
+            claim.bind(address)
+        except OSError:
+            claim.close()
+            continue
+        if len(_claims) >= MOST_CLAIMS:
+            _claims.pop(0).close()
+        _claims.append(claim)
+        return int(address[1])
 
 
 def port_of(url: str) -> int:

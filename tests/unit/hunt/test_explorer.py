@@ -16,9 +16,11 @@ from repro.core.record import Record, write_json
 from repro.core.request import Request
 from repro.hunt import traits
 from repro.hunt.cases import MOST_FEATURES, Case, Step
-from repro.hunt.corpus import CORPUS, Corpus, Entry, read
+from repro.hunt.corpus import CORPUS, MOST_ENTRIES, Corpus, Entry, read
 from repro.hunt.explorer import SET_APART, WORKLOAD, Assignment, Explorer
-from repro.hunt.growth import DIMENSIONS, FACTOR
+from repro.hunt.feedback import Observation
+from repro.hunt.growth import DIMENSIONS, FACTOR, Growth
+from repro.hunt.guidance import Guide
 from repro.hunt.mutators import COPIES, Mutator
 from repro.hunt.rendering import Rendering
 from repro.hunt.seeds import seeds
@@ -57,6 +59,10 @@ def sent(folder, workload=WORKLOAD):
     return [each for each in exchanges_to_resend(Record(folder)) if each.workload == workload]
 
 
+def observed(*new, **compared):
+    return Observation(set(new), [], 0.3, compared)
+
+
 def rendered(folder, *steps):
     def only_this_case(run):
         run.workloads = [Workload(WORKLOAD, lambda plan: Rendering(steps, plan, 7).waves())]
@@ -68,7 +74,7 @@ def rendered(folder, *steps):
 def test_mutants_raise_no_alarm_on_a_healthy_server_and_the_corpus_grows(tmp_path):
     assignment, summary = explored(tmp_path, seconds=240)
     assert (summary.verdict, summary.faults) == ("clean", [])
-    assert len(list(seeds())) + 30 < len(assignment.corpus.entries) < assignment.cases + 100
+    assert len(list(seeds())) + 20 < len(assignment.corpus.entries) < assignment.cases + 100
     passed = {check.name for check in summary.checks if check.verdict == "pass"}
     assert {f"divergence/{name}" for name in ("batch", "cache", "decode", "neighbour")} <= passed
     coverage = assignment.corpus.coverage()
@@ -160,8 +166,8 @@ def test_every_mutant_is_a_case_that_can_be_saved_and_read_back():
 
 def test_a_case_that_drew_something_new_is_picked_more_until_it_stops_paying():
     corpus, rng = Corpus(entries=[parent := Entry((Step(),))]), Random(0)
-    corpus.consider((Step(reply=1),), parent, set(), 0.3)
-    corpus.consider((Step(reply=2),), parent, {"suspicion:a"}, 0.3)
+    corpus.consider((Step(reply=1),), parent, observed())
+    corpus.consider((Step(reply=2),), parent, observed("suspicion:a"))
     _, promising = corpus.entries
 
     def share():
@@ -169,5 +175,24 @@ def test_a_case_that_drew_something_new_is_picked_more_until_it_stops_paying():
 
     assert share() > 0.75
     for _ in range(300):
-        corpus.consider((Step(reply=3),), promising, set(), 0.3)
+        corpus.consider((Step(reply=3),), promising, observed())
     assert share() < 0.25
+
+
+def test_a_comparison_that_one_case_in_fifty_allows_gets_a_fair_share_of_the_time():
+    corpus = Corpus(
+        entries=[Entry((Step(topic=n, sampled=not n),), is_due=True) for n in range(50)]
+    )
+    guide, seeded = Guide(corpus, Growth({*DIMENSIONS}), Random(0)), 0
+    for _ in range(1000):
+        choice = guide.choose([])
+        seeded += (is_seeded := any(step.sampled for step in choice.case))
+        guide.learn(choice, observed(**{"seed" if is_seeded else "cache": 12}))
+    assert 250 < seeded < 600
+
+
+def test_the_best_case_for_a_comparison_outlives_the_pruning_of_the_corpus():
+    rare = Entry((Step(sampled=True),), worth=0.1, compared={"seed": 12})
+    corpus = Corpus(entries=[Entry((Step(topic=n),)) for n in range(MOST_ENTRIES)])
+    corpus.merge(Corpus(entries=[rare]))
+    assert len(corpus.entries) == MOST_ENTRIES and corpus.best_for("seed") == [rare]

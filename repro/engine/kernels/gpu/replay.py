@@ -79,6 +79,13 @@ def _replay_kernel(
     keys += home * slot_stride + head * SIZE * DK
     deltas += home * slot_stride + head * SIZE * DV
     decays += home * slot_stride + head * SIZE
+    if FLUSH(pending, T, SIZE):
+        window = (keys, deltas, decays, tl.minimum(pending, SIZE))
+        for begin in range(0, DV, FOLD_PASS):
+            fold(matrix, window, begin, DK, DV, BK, FOLD_PASS, BW, PRECISION)
+        pending = 0
+    # All threads must have read the count, and written the matrix, before any goes on.
+    tl.debug_barrier()
 
     # The small loads go first, to arrive while the matrix streams.
     held = tl.minimum(pending, SIZE)
@@ -87,8 +94,7 @@ def _replay_kernel(
     v += (token * v_stride)[:, None] + head * DV + values
     given = tl.load(v, mask=is_key[:, None] & inside, other=0)
     old_decay = tl.load(decays + lane, mask=old, other=0)
-    before = tl.load(decays + held - 1, mask=held > 0, other=0)
-    decay = before + tl.zeros([2 * PROBES], tl.float32)
+    decay = tl.load(decays + held - 1, mask=held > 0, other=0) + tl.zeros([2 * PROBES], tl.float32)
     for t in tl.static_range(T):
         decay += tl.where(step >= t, tl.load(g + (row * T + t) * HV + head), 0)
     strength = tl.load(beta + token * HV + head, mask=is_key, other=1)
@@ -111,6 +117,14 @@ def _replay_kernel(
 
     squares = tl.sum(tl.where(probe[:, None] == probe[None, :], from_new, 0), 1)
     norm = tl.rsqrt((squares + 1e-6) * tl.where(is_key, 1, DK))
+    entry, dims = pending + probe, tl.arange(0, BK)[None, :]
+    kept = is_key & (entry < SIZE)
+    new_keys = tl.load(probes + dims, mask=kept[:, None] & (dims < DK), other=0) * norm[:, None]
+    tl.store(keys + entry[:, None] * DK + dims, new_keys, mask=kept[:, None] & (dims < DK))
+    tl.store(decays + entry, decay, mask=kept)
+    targets = targets_of(all_slots, source, guard, STRAY)
+    tl.store(counts + targets * slot_stride + head, entry + 1, mask=is_key & (targets != 0))
+
     # A delta contributes by the product of its key and this row's, times the decay between them.
     from_old *= norm[:, None] * tl.exp(tl.minimum(decay[:, None] - old_decay[None, :], 0))
     between = tl.exp(tl.minimum(decay[:, None] - decay[None, :], 0))
@@ -124,22 +138,6 @@ def _replay_kernel(
     for t in tl.static_range(T):
         share = tl.sum(tl.where(probe[None, :] == t, from_new, 0), 1)
         result += share[:, None] * tl.sum(tl.where(probe[:, None] == t, result, 0), 0)[None, :]
-    tl.store(out, result, mask=is_query[:, None] & inside)
-
-    # A flush comes last, when the matrix is in L2. Before the step it would wait for each load.
-    if FLUSH(pending, T, SIZE):
-        tl.debug_barrier()
-        for begin in range(0, DV, FOLD_PASS):
-            fold(matrix, (keys, deltas, decays, held), begin, DK, DV, BK, FOLD_PASS, BW, PRECISION)
-        pending, decay = 0, decay - before
-    # All threads must have read the window and its count before any writes them.
-    tl.debug_barrier()
-    entry, dims = pending + probe, tl.arange(0, BK)[None, :]
-    kept = is_key & (entry < SIZE)
     tl.store(deltas + entry[:, None] * DV + values, result, mask=kept[:, None] & inside)
-    new_keys = tl.load(probes + dims, mask=kept[:, None] & (dims < DK), other=0) * norm[:, None]
-    tl.store(keys + entry[:, None] * DK + dims, new_keys, mask=kept[:, None] & (dims < DK))
-    tl.store(decays + entry, decay, mask=kept)
-    targets = targets_of(all_slots, source, guard, STRAY)
-    tl.store(counts + targets * slot_stride + head, entry + 1, mask=is_key & (targets != 0))
+    tl.store(out, result, mask=is_query[:, None] & inside)
 # fmt: on
