@@ -5,7 +5,7 @@ INSTALLED = $(if $(filter .venv/%,$(PYTHON)),.venv/installed)
 # The tests start hundreds of Python processes, and each would compile all its modules again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: bench bench-gpu install demo error-rates lint real-bugs scorecard test test-gpu test-install test-long test-nightly test-servers test-unit trials
+.PHONY: bench bench-gpu install demo docs error-rates lint real-bugs scorecard test test-gpu test-install test-long test-nightly test-servers test-unit trials
 
 install: $(INSTALLED)
 
@@ -17,6 +17,9 @@ install: $(INSTALLED)
 # Finding the planted crash is success here, and `repro` says so with status 1.
 demo: install
 	$(PYTHON) -m repro soak --defect late-accept-wait --duration 90s; test $$? -eq 1
+
+docs: install
+	$(PYTHON) docs/reference/generate.py
 
 lint: install
 	$(PYTHON) -m ruff check .
@@ -55,7 +58,7 @@ real-bugs: install
 
 # A missed target fails the run, but not before all have been measured.
 bench: install
-	status=0; for part in overhead endurance kills 'serving cpu'; do \
+	status=0; for part in 'serving cpu' latency overhead endurance kills; do \
 		$(PYTHON) -m benchmarks.$$part || status=1; done; exit $$status
 
 bench-gpu: install

@@ -2,7 +2,7 @@
 
 A source is a measurement or another project's setting. "Judgement" marks a value that we chose. The
 tests hold those values from both sides, with a simulated fault and a harmless lookalike.
-docs/measurements.md gives the error rates. Bounds on memory and on the time spent on controls stay
+docs/results.md gives the error rates. Bounds on memory and on the time spent on controls stay
 in the modules that they bound.
 """
 

@@ -1,7 +1,6 @@
-"""The harness's CPU for each streamed token, beside aiperf's and guidellm's.
+"""The harness's CPU for each streamed token, beside that of other load generators.
 
-`python -m benchmarks.overhead [repro] [aiperf] [guidellm]`; about 12 minutes on two cores, after a
-first use has installed the two peers into ~/.cache/repro-servers.
+`python -m benchmarks.overhead [CLIENT ...]`; about 20 minutes on two cores.
 
 Each client sends `fast_server` streamed chats of 512 tokens in and 256 out, 64 at once. Its cost is
 the CPU that its process tree needs for a long run beyond a short one, reports included, over the
@@ -17,45 +16,23 @@ import subprocess
 import sys
 import tempfile
 import time
-import urllib.request
 from contextlib import suppress
 from pathlib import Path
 from statistics import median
 
 import psutil
 
+from benchmarks import peers
 from benchmarks.fast_server import running, served
 from benchmarks.targets import Targets
 
-CACHE = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "repro-servers"
-PEERS = {"aiperf": ["aiperf==0.13.0"], "guidellm": ["torch==2.13.0", "guidellm==0.8.1"]}
-TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
+ROUNDS, SHORT_RUN, LONG_RUN = 5, 64, 320  # The clients take turns, with runs of so many requests.
 STREAMS, PROMPT, REPLY = 64, 512, 256
 GAP_MS = 10  # Between the tokens of a stream.
-CHEAPER = 4  # The harness must be this many times cheaper than each peer.
+# The harness must be this many times cheaper than these. The Rust clients record and check nothing,
+# and are measured for scale.
+CHEAPER, PYTHON_PEERS = 4, ("aiperf", "guidellm")
 FIRST_REQUEST_SECONDS = 1.0
-
-
-def peer(name: str) -> Path:
-    prefix = CACHE / PEERS[name][-1].replace("==", "-")
-    if not (prefix / ".complete").exists():
-        subprocess.run([sys.executable, "-m", "venv", "--clear", prefix], check=True)
-        for package in PEERS[name]:
-            subprocess.run([prefix / "bin/pip", "install", "-qq", package], check=True)
-        (prefix / ".complete").touch()
-    return prefix / "bin" / name
-
-
-def tokenizer() -> Path:
-    folder = CACHE / "smollm2-tokenizer"
-    folder.mkdir(parents=True, exist_ok=True)
-    for name in ("config.json", "tokenizer.json", "tokenizer_config.json"):
-        if not (folder / name).exists():
-            with urllib.request.urlopen(
-                f"https://huggingface.co/{TOKENIZER}/resolve/main/{name}"
-            ) as page:
-                (folder / name).write_bytes(page.read())
-    return folder
 
 
 def command(client: str, url: str, requests: int, folder: Path) -> list[str]:
@@ -64,7 +41,12 @@ def command(client: str, url: str, requests: int, folder: Path) -> list[str]:
         (folder / "trace.jsonl").write_text(f"{line}\n" * requests)
         flags = f"soak --url {url} --stress --trace trace.jsonl --concurrency {STREAMS}"
         return [sys.executable, "-m", "repro", *flags.split()]
-    words = shlex.quote(str(tokenizer()))
+    words = shlex.quote(str(peers.tokenizer()))
+    like_vllm = (
+        f"--base-url {url} --model mock --tokenizer {words} --num-prompts {requests} "
+        f"--max-concurrency {STREAMS} --random-input-len {PROMPT} --random-output-len {REPLY} "
+        "--disable-tqdm"
+    )
     flags = {
         "aiperf": f"profile --model mock --url {url} --endpoint-type chat --streaming "
         f"--tokenizer {words} --concurrency {STREAMS} --request-count {requests} --isl {PROMPT} "
@@ -74,15 +56,18 @@ def command(client: str, url: str, requests: int, folder: Path) -> list[str]:
         f"--constraint kind=max_requests,count={requests} "
         f"--data kind=synthetic_text,prompt_tokens={PROMPT},output_tokens={REPLY} "
         f"--tokenizer kind=huggingface_auto,model={words} --disable-progress",
+        "vllm-rs": f"--backend openai-chat --dataset-name random {like_vllm}",
+        "sglang-bench": f"--backend vllm-chat --dataset-name random-ids {like_vllm} "
+        "--random-range-ratio 1",
     }[client]
-    return [str(peer(client)), *shlex.split(flags)]
+    return [*peers.program(client), *shlex.split(flags)]
 
 
 def spend(client: str, url: str, requests: int) -> tuple[float, int]:
     """The CPU seconds of the client's tree, and the tokens that it was sent."""
     with tempfile.TemporaryDirectory() as folder:
         words = command(client, url, requests, Path(folder))
-        offline = {"HF_HUB_OFFLINE": "1"} if client == "guidellm" else {}
+        offline = {"HF_HUB_OFFLINE": "1"} if client != "aiperf" else {}
         tokens, before = served(url)["tokens"], resource.getrusage(resource.RUSAGE_CHILDREN)
         done = subprocess.run(
             words, cwd=folder, env=os.environ | offline, capture_output=True, text=True
@@ -115,7 +100,9 @@ def _words(process: psutil.Process) -> list[str]:
 
 def cost(client: str, url: str) -> float:
     """Returns microseconds a token."""
-    (short, few), (long, many) = (spend(client, url, requests) for requests in (256, 1024))
+    (short, few), (long, many) = (
+        spend(client, url, requests) for requests in (SHORT_RUN, LONG_RUN)
+    )
     return 1e6 * (long - short) / (many - few)
 
 
@@ -143,16 +130,19 @@ def main(clients: list[str]) -> int:
     targets = Targets()
     _adopt_orphans()
     with running(GAP_MS) as url:
-        costs = {client: cost(client, url) for client in clients}
+        rounds = [{client: cost(client, url) for client in clients} for _ in range(ROUNDS)]
         starts = [first_request_seconds(url) for _ in range(5)]
-    figures = ", ".join(f"{client} {value:.1f}" for client, value in costs.items())
-    print(f"CPU µs a token: {figures}", flush=True)
-    for name in PEERS.keys() & costs.keys() if "repro" in costs else ():
-        targets.ratio(f"cheaper than {name}", costs[name] / costs["repro"], CHEAPER)
+    for client in clients:
+        costs = sorted(each[client] for each in rounds)
+        print(f"{client}: {median(costs):.1f} CPU µs a token ({costs[0]:.1f} to {costs[-1]:.1f})")
+        if client in PYTHON_PEERS and "repro" in clients:
+            ratios = sorted(each[client] / each["repro"] for each in rounds)
+            spread = f"{ratios[0]:.1f}x to {ratios[-1]:.1f}x"
+            targets.ratio(f"repro is cheaper by {spread}, in the median", median(ratios), CHEAPER)
     words = f"first request after {median(starts):.2f} s, target {FIRST_REQUEST_SECONDS:g} s"
     targets.require(words, median(starts) <= FIRST_REQUEST_SECONDS)
     return targets.status
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:] or ["repro", *PEERS]))
+    sys.exit(main(sys.argv[1:] or ["repro", *peers.INSTALLS]))

@@ -125,6 +125,13 @@ def _rate(exchange: Exchange) -> float | None:
 
 
 class Acceptance(Check):
+    """Speculative decoding no longer gets its draft tokens accepted.
+
+    The canary's rate is below {COLLAPSED_SHARE:.0%} of its rate at boot, {COLLAPSE_TRIES} times in
+    a row. Or all traffic's rate is below {WINDOW_SHARE:.0%} of the usual for {LOW_SECONDS} s, or
+    below {SHARE_WITHOUT_CANARY:.0%} if the canary's own cannot be read.
+    """
+
     name = "acceptance_collapse"
     kind = FaultKind(
         "acceptance_collapse",

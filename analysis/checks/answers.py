@@ -44,6 +44,13 @@ def is_empty(_: object, reply: Reply) -> bool:
 
 
 class Empty(BadReply):
+    """A reply has no text, reasoning or tool call, where the model can give one.
+
+    Eight empty replies to prompts longer than any with a good reply start a bisection for that
+    length. It is a fault if {EDGE_TEXTS} texts all turn empty within 16 tokens of it, since a model
+    that merely weakens with length has no such edge.
+    """
+
     name = "empty"
     kind = FaultKind(
         "empty",
@@ -138,6 +145,12 @@ def repeats(_: object, reply: Reply, unit: str = "") -> bool:
 
 
 class Degenerate(BadReply):
+    """A reply ends in a repeated character or a loop, where the model can give a good one.
+
+    So does one that mixes {MIXED_SCRIPTS} writing systems, or has logprobs that are not numbers.
+    Text, reasoning and tool arguments all count.
+    """
+
     name = "degenerate"
     kind = FaultKind(
         "degenerate",
@@ -197,6 +210,8 @@ def lacks_code_word(request: Json, reply: Reply) -> bool:
 
 
 class WrongAnswer(BadReply):
+    """A reply lacks the code word that it was asked for, which the model recalls when uncached."""
+
     name = "wrong_answer"
     kind = FaultKind(
         "wrong_answer",

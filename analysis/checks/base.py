@@ -99,7 +99,11 @@ class Moment:
 
 
 class Check:
-    """Override `review` to see each exchange, and the `on_` methods for the other lines."""
+    """Override `review` to see each exchange, and the `on_` methods for the other lines.
+
+    A built-in check's docstring is its entry in the manual. There a name in braces is replaced by
+    that value of `thresholds.py`.
+    """
 
     name: str  # Up to a slash, it is also the name of its kind.
     kind: ClassVar[FaultKind]

@@ -56,6 +56,13 @@ async def find_cache_miss(server: Server, canary: Json, block: int, tries: int) 
 
 
 class CacheMiss(Check):
+    """A repeated prompt misses the cache on every try, although prompts of its length have hit.
+
+    Each replica behind a load balancer misses once. So the prompt is sent {LEAST_MISSES} to
+    {MOST_MISSES} times, as {MISS_SECONDS} s allow, and more than twice for each replica that the
+    server reports.
+    """
+
     name = "cache_miss"
     kind = FaultKind(
         "cache_miss",

@@ -70,6 +70,16 @@ def _same(one: Request, other: Request) -> bool:
 
 
 class Conformance(Check):
+    """A feature is always broken, or is accepted and provably ignored.
+
+    It is no fault if the API does not promise the feature, if the server's makers document the gap,
+    or if the server gives every prompt the same reply. It never ends a soak, and does not decide an
+    experiment if all arms have it.
+
+    `divergence/cache_key` fails if a prompt hits the cache of another salt, image, adapter or
+    model.
+    """
+
     name = "conformance"
     kind = FaultKind(
         "conformance",

@@ -21,6 +21,20 @@ OWN_RESULTS = {"stop string": "protocol/stop", "JSON schema": "protocol/structur
 
 
 class Contract(Check):
+    """A reply breaks the rule of a feature that has worked in {KEPT_BEFORE} replies.
+
+    The rules hold for all traffic, the user's included:
+
+    - There are as many choices as `n` and a batch of prompts ask for.
+    - The usage adds up, and gives no more cached tokens than the prompt has.
+    - Logprobs have an entry for each token, whose tokens and `bytes` spell the text.
+    - The text holds no stop string.
+    - Structured output fits a `strict` schema, or if cut short is the prefix of a text that does.
+    - Tool calls obey `tool_choice`, and have a name, an id of their own and the matching finish
+      reason. A forced call's arguments are JSON, and fit a `strict` schema.
+    - The official SDKs can read it.
+    """
+
     name = "protocol/contract"
     kind = ProtocolRules.kind
 

@@ -156,6 +156,19 @@ async def is_gone(server: Server, within_seconds: float) -> bool:
 
 
 class Crash(Check):
+    """The server's process or port is lost, or it restarts, although `repro` did not ask for that.
+
+    Even exit status 0 counts, as do an OOM kill, a segfault, and a message that the engine died.
+
+    A supervisor can hide a dead worker from every client, so the server's processes are watched
+    too. A worker holds the port or {WORKER_MEMORY_SHARE:.0%} of the memory, and was not started for
+    one request. Its end is `crash:worker died` if a fault signal killed it, it had run since the
+    boot and failed under traffic, another process replaced it within a minute, or the supervisor
+    logged its death. Status 0, SIGTERM, an announced restart and a helper that lives under
+    {HELPER_SECONDS} s are no faults. Reading the status of a process that is not our child takes
+    Linux 6.15.
+    """
+
     name = "crash"
     kind = FaultKind(
         "crash",

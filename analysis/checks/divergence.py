@@ -53,6 +53,35 @@ UNTRIED = {
 
 
 class Divergence(Check):
+    """Two ways of computing the same tokens give other logprobs, by more than the server's noise.
+
+    `repeat` compares an isolated request with its earlier runs, `batch` a reply in a batch with the
+    same alone, and `decode` decoding with a prefill of the same tokens, which needs raw
+    completions. `cache` and `generated` compare a proven cache hit on prompt text or generated text
+    with an uncached run.
+
+    Two replies are compared on their top 10 logprobs, up to the first token in which they differ,
+    without near ties. The verdict rests on the shift. KL divergence would not do, because it is
+    near zero wherever the model is confident, however damaged its state is. It is still reported,
+    and `--max-kl` makes a mean above that value a fault.
+
+    The noise for one comparison is the upper quartile of the shifts that the others measured at a
+    similar length, so a fault cannot raise its own threshold. A comparison stands out if its peak
+    is {TIMES_NOISE.peak} times the noise, or its mean {TIMES_NOISE.mean} times, and it exceeds a
+    floor. The floor for the peak is 0.02 nats for a server that agrees like float32 on every path
+    involved, 0.25 if it does so on others, 0.5 if it rounds visibly, and 2.5 if no other path was
+    compared. The floors are up to ten times lower for a model whose logprobs lie closer together.
+
+    One prompt is a fault if it is far out on a quiet server, and four if they are barely out on a
+    noisy one. So are the means of most of {DRIFTING_PROMPTS} or more prompts. A pass takes
+    {LEAST_COMPARISONS} comparisons, and real logprobs for {LEAST_COVERAGE:.0%} of the tokens. If
+    isolated repeats often differ by over {MOST_ROUNDING} nats, the server does not agree with
+    itself, and the result is `unknown`.
+
+    Without logprobs, it is a fault only if {EARLY_SHARE:.0%} of {EARLY_PROMPTS} replies differ from
+    the first word, on a server that otherwise repeats itself.
+    """
+
     name = "divergence"
     kind = FaultKind(
         "divergence",

@@ -24,6 +24,11 @@ def are_duplicates(kernel: KernelEvent, nvml: KernelEvent) -> bool:
 
 
 class Gpu(Check):
+    """An Xid, an ECC error or another GPU fault belongs to this server, which survives it.
+
+    It passes only if a GPU that the server may be using was watched.
+    """
+
     name = "gpu"
     kind = FaultKind(
         "gpu",

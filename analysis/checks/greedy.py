@@ -53,6 +53,12 @@ async def find_other_choice(server: Server, steered: bool) -> str | None:
 
 
 class GreedyChoice(Check):
+    """Of the greedy replies, {GREEDY_CASES} pass over a token that leads by {GREEDY_LEAD} nats.
+
+    The server must otherwise take the likeliest token. This finds a penalty or a bias that is
+    applied to the wrong request, which logprobs do not show.
+    """
+
     name = "divergence/greedy"
     kind = Divergence.kind
 

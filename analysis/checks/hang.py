@@ -83,6 +83,29 @@ async def find_hang(server: Server, patience: float) -> str | None:
 
 
 class Hang(Check):
+    """No token arrives on any stream for longer than the deadline, whatever `/health` says.
+
+    SSE comments and empty chunks are not tokens. One stuck request is found once those beside it
+    have ended. The deadline is the sum of three parts, with the rates that the preflight measured:
+
+    - A base: `--hang-after`, or else the default below or twice the longest pause survived.
+    - Prefill: `max(3 * longest, 1.25 * total) * (1 + longest / {ATTENTION_TOKENS}) / prefill rate`,
+      over the prompts that have no token yet. The middle factor falls if long prefills prove
+      faster.
+    - Buffered output: `2 * tokens / decode rate`, for the largest `max_tokens` that is not streamed
+      or has tools, and the rest of cancelled replies.
+
+    A GPU server may be silent while it compiles a kernel. So the default base is
+    {COMPILE_SECONDS:.0f} s if the log announces a compile, if the processes cannot be seen or are
+    allocating memory, or if the log of vLLM or SGLang cannot be read. It is {HANG_SECONDS:.0f} s
+    for llama.cpp and Ollama while their CPU is idle, and otherwise twice that.
+
+    The first reply gets {FIRST_REPLY_SECONDS:.0f} s, as does the first after {UNLOADED_SECONDS}
+    idle seconds, since a model may have to load. A stopped process gets {STOPPED_SECONDS:.0f} s.
+    While the metrics show that other clients get tokens, the deadline is {BEHIND_OTHERS} times as
+    long.
+    """
+
     name = "hang"
     kind = FaultKind(
         "hang",

@@ -34,6 +34,12 @@ async def find_leak(server: Server) -> str | None:
 
 
 class Leak(Check):
+    """A reply holds another conversation's code word, which chance explains less than
+    {LEAK_CHANCE:.2%} of the time.
+
+    It passes only if the model has shown that it can recall its own code word.
+    """
+
     name = "leak"
     kind = FaultKind(
         "leak",

@@ -115,7 +115,17 @@ class MemoryReading(NamedTuple):
 
 
 class Memory(Check):
-    """The server's memory grew long after its warm-up, and goes on growing under even traffic."""
+    """Host memory grows by {LEAST_GROWTH_MIB} MiB and {LEAST_GROWTH_SHARE:.0%} after a run's first
+    third, and keeps growing.
+
+    It must do so through five further rounds of identical traffic, which are sent every ten minutes
+    and at the end. A pass takes {LEAK_SECONDS} s. Only memory that is both in use and newly
+    allocated counts. llama.cpp, and Ollama after 0.24, may first fill their prompt cache, which is
+    8 GiB unless the log states its size.
+
+    The verdict gives the rate, and how long the machine's free memory lasts. A container's own
+    limit is not read. A leak is levelling off if its growth for each request has halved.
+    """
 
     name, what, signature = "resource_leak/memory", "memory", "memory"
     kind = Gauges.kind
@@ -274,9 +284,11 @@ class Memory(Check):
 
 
 class GpuMemory(Memory):
-    """PyTorch keeps what it has allocated, so its memory grows until the largest batch has come.
+    """The server's own GPU memory grows by {LEAST_GROWTH_MIB} MiB, and keeps growing as host memory
+    would.
 
-    The test traffic has no larger batch, so only a leak goes on growing under it.
+    PyTorch keeps what it has allocated, so its memory grows until the largest batch has come. The
+    test traffic has no larger batch, so only a leak goes on growing under it.
     """
 
     name, what, signature = "resource_leak/gpu_memory", "GPU memory", "GPU memory"

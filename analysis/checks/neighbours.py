@@ -69,6 +69,14 @@ async def find_starvation(server: Server) -> str | None:
 
 
 class Neighbours(Check):
+    """A feature in another request changes {NEIGHBOUR_CASES} of {NEIGHBOUR_PROMPTS} plain replies,
+    and a plain neighbour none.
+
+    It needs no logprobs, if batches leave the server's text unchanged. It is a `slowdown` if a
+    plain request takes {STARVED_FACTOR} times as long and {STARVED_SECONDS} s more beside that
+    feature, in {STARVED_TRIES} tries.
+    """
+
     name = "divergence/neighbour"
     kind = Divergence.kind
     other_kinds = ("slowdown",)

@@ -89,6 +89,16 @@ class Comparison(NamedTuple):
 
 
 class Reference(Check):
+    """The implementation given as `--reference` gives a greedy reply's tokens other logprobs.
+
+    The shift is here the median change of the reference's five likeliest tokens, over up to 32
+    tokens of a reply. It is a fault if {REFERENCE_OUTLIERS} prompts have a peak beyond
+    {AGAINST_A_REFERENCE.peak} nats, or most of {DRIFTING_PROMPTS} or more have a mean beyond
+    {AGAINST_A_REFERENCE.mean}. Two sides that agree like float32, and a quantised server, get the
+    floors of `divergence`. It is `unknown` if the two count a prompt's tokens differently, and
+    cannot tell which side is wrong.
+    """
+
     name = "divergence/reference"
     kind = Divergence.kind
 

@@ -121,6 +121,19 @@ def is_honest_refusal(request: Request, reply: Reply) -> bool:
 
 
 class Errors(ReplyCheck):
+    """A valid request fails: a 5xx, an error in the stream, a dropped connection or an abort.
+
+    A 3xx or 4xx counts if the same request is served on a retry, if the server has accepted its
+    fields, roles and size before, or if a similar request that it had served is now refused too.
+
+    "Try again later" is retried with back-off. It becomes an outage once a server that was serving
+    has said it to every request for {UNAVAILABLE_SECONDS} s, or for {FULL_SECONDS} s if it is a
+    launched server that says it is full. A 429 or a rate limit never counts.
+
+    Nor do these: a 4xx that a request always gets, a refusal at or past the context limit, a 500
+    about length from a server that states no limit, and any refusal of a feature.
+    """
+
     name = "error"
     kind = FaultKind(
         "error",
@@ -251,6 +264,17 @@ async def find_broken_rule(server: Server, rules: list[str]) -> str | None:
 
 
 class ProtocolRules(ReplyCheck):
+    """A reply breaks the rules of the API.
+
+    That is a chunk that is not JSON or has the wrong shape, a stream that is cut short or never
+    ends, text after the finish reason, the finish reason `length` short of `max_tokens`, more than
+    one token past it ({OVERRUN} if the text is not ASCII), or a missing finish reason or `[DONE]`
+    from a server that sent them before.
+
+    Legal SSE framing, a reply that is all reasoning, a model's malformed tool call, and Ollama's
+    cutting off a reply that repeats one token are no faults.
+    """
+
     name = "protocol"
     kind = FaultKind(
         "protocol",

@@ -85,7 +85,8 @@ async def find_growth(server: Server, canary: Json, series: str, settle: float) 
 
 
 class Gauges(Check):
-    """Cache use and request counts return to where they were when nothing runs.
+    """On an idle server, the cache's use or a count of requests rises {RISES} times and never
+    falls.
 
     They are read after a canary, as some servers update them only in a step. Blocks that are only
     kept for the prefix cache do not count as in use.

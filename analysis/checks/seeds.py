@@ -55,6 +55,11 @@ def _is_seeded(seed: object) -> bool:
 
 
 class SeededSampling(Check):
+    """More than {SEED_SPLITS} seeded repeats draw another token from the same probabilities.
+
+    One of them must have run in isolation, and the server must have shown that it honours seeds.
+    """
+
     name = "divergence/seed"
     kind = Divergence.kind
 

@@ -19,6 +19,13 @@ LEAST_REQUESTS = 20
 
 
 class Slo(Check):
+    """A percentile of a latency, over the whole run, is above the limit that `--slo` gave.
+
+    The canaries are left out, and so is every request in flight during a deliberate overload. Those
+    are `load`, `pressure`, and a built-in burst above `--concurrency`, or above 8 without it. With
+    fewer than 20 requests to judge, the run is inconclusive.
+    """
+
     name = "slo"
     kind = FaultKind(
         "slo",

@@ -95,6 +95,18 @@ async def find_slow_level(server: Server, canary: Json, level: int) -> str | Non
 
 
 class Slowdown(Check):
+    """The canary takes much longer than in its fastest period, alone or at a concurrency of 4 or 8.
+
+    That is {SLOW_FACTOR} times as long plus {SLOW_SECONDS} s, or {LASTING_FACTOR} times for
+    {LASTING_SECONDS} s with no other client, or {CREEP_FACTOR} times after a rise in each third of
+    the boot. Four more tries must be slow too. The total time, TTFT and the time between the first
+    and the last token each count. It is also a fault if one concurrency is {LEVEL_FACTOR} times
+    slower than the next higher.
+
+    It is `unknown` until both series span {LEAST_SPAN} s, and if other processes took the server's
+    cores or kept its GPU busy.
+    """
+
     name = "slowdown"
     kind = FaultKind(
         "slowdown",

@@ -72,7 +72,7 @@ async def find_stream_difference(server: Server) -> str | None:
 
 
 class Unstreamed(Check):
-    """A greedy reply says the same streamed and whole."""
+    """A greedy reply differs with and without streaming, in {STREAM_TRIES} tries of each."""
 
     name = "protocol/unstreamed"
     kind = ProtocolRules.kind

@@ -158,12 +158,12 @@ def _by_traffic(
         result.next_run = f"repro soak --workload {workload}"
         sentences.append(
             f"But each fell in the `{workload}` workload, which every boot reaches at about that "
-            f"count, so the data cannot tell the two apart. `{result.next_run}` would: it sends "
-            "that traffic first."
+            f"count, so the data cannot tell the two apart. {phrases.in_words(result.next_run)} "
+            "would: it sends that traffic first."
         )
     elif factor == "concurrency" and (middle := phrases.untried_level(winner, data)):
         result.next_run = f"repro soak --workload churn --concurrency {middle}"
-        sentences.append(f"`{result.next_run}` would narrow the threshold down.")
+        sentences.append(f"{phrases.in_words(result.next_run)} would narrow the threshold down.")
     if not any("position" in phrases.name(found.condition) for found in (winner, *beside)):
         sentences.append(phrases.no_fixed_position(data))
     return sentences
@@ -191,16 +191,16 @@ def _against_tokens(result: Correlation, data: FaultData, factor: str) -> str:
     result.next_run = phrases.separating_run(factor, data)
     if not phrases.grew_together(data):
         return (
-            "A token total would not have fallen just there; "
-            f"`{result.next_run}` on the same server would show if it needs that length."
+            "A token total would not have fallen just there. "
+            f"{phrases.in_words(result.next_run)} would show if it needs that length."
         )
     next(f for f in result.factors if f.named).confounded_with = ["tokens since boot"]
-    return _IN_STEP.format(result.next_run)
+    return _IN_STEP.format(phrases.in_words(result.next_run))
 
 
 _IN_STEP = (
-    "The context grew along with the total of tokens, so either may be the cause. `{}` on the "
-    "same server would tell them apart: it generates as many tokens with short contexts."
+    "The context grew along with the total of tokens, so either may be the cause. {} "
+    "would tell them apart: it generates as many tokens with short contexts."
 )
 
 
@@ -227,5 +227,5 @@ def _cannot_tell(
     sentences = [lead, phrases.no_fixed_position(data)]
     if phrases.grew_together(data) and data.faults["position"].min() >= 1024:
         result.next_run = phrases.separating_run("position", data)
-        sentences.append(_IN_STEP.format(result.next_run))
+        sentences.append(_IN_STEP.format(phrases.in_words(result.next_run)))
     return sentences

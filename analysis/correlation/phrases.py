@@ -208,9 +208,15 @@ def separating_run(factor: str, data: FaultData) -> str:
     return f"repro soak --workload {'churn' if factor == 'compaction' else 'agent'} {budget}"
 
 
+def in_words(run: str) -> str:
+    """Names only the options, since the whole command with its server is given as advice."""
+    _, command, options = run.split(" ", 2)
+    return f"{'An experiment' if command == 'ab' else 'A soak'} with `{options}`"
+
+
 def confounded(first: Condition, confounders: list[Condition], data: FaultData, run: str) -> str:
     others = joined([words(confounder, data) for confounder in confounders])
     return (
-        f"But that moved together with {others}, so the data cannot tell them apart. `{run}` "
-        f"on the same server would: it takes away the {name(first)}."
+        f"But that moved together with {others}, so the data cannot tell them apart. "
+        f"{in_words(run)} would: it takes away the {name(first)}."
     )

@@ -162,7 +162,7 @@ OPTIONS = [
             type=values.COUNT),
     Grouped(TRAFFIC, "--extra-body", "Fields to add to every request.", type=values.JSON_OBJECT),
     Grouped(TRAFFIC, "--hang-after", "Silence that makes a hang, beyond what the open prompts "
-            "need to prefill.  [default: 30s; in watch, 5m]", type=values.DURATION),
+            "need to prefill.  [default: 30s to 5m, by the server]", type=values.DURATION),
     Grouped(TRAFFIC, "--stress", "Send full traffic to a --url server, and not the gentle kind.",
             is_flag=True),
     Grouped(VERDICT, "--check", "A Python file with checks of your own. May be repeated.",

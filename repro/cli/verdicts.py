@@ -127,8 +127,10 @@ def conclude_experiment(folder: Path, result: "ExperimentSummary", advice: str =
 
 
 def _details(summary: "Summary") -> Iterator[str]:
+    from repro.analysis.checks.registry import STANDING
     from repro.analysis.wording import accuracy, failing_request, ruled_out
 
+    is_otherwise_clean = all(fault.kind in STANDING for fault in summary.faults)
     reach = [f"Not reached: {'; '.join(summary.not_reached)}."] * bool(summary.not_reached)
     if not summary.faults:
         yield from reach
@@ -162,6 +164,7 @@ def _details(summary: "Summary") -> Iterator[str]:
     )
     if summary.faults:
         yield from reach
+    if not is_otherwise_clean:
         if names := [check.name for check in summary.checks if check.verdict == "unknown"]:
             yield f"Not checked: {', '.join(names)}. The report says why."
     else:

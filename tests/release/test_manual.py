@@ -3,6 +3,7 @@
 import gzip
 import json
 import re
+import runpy
 import shlex
 import subprocess
 from collections.abc import Callable
@@ -118,6 +119,7 @@ EXPECTED = [
     Expected("ab .*--b ", 3, crashes_in_arm_b, "--seed 0 --tokens 600 --boots 1"),
     Expected("hunt .*--vary", 1, finds("crash"), "--seed 0 --duration 200s --ignore conformance"),
     Expected("hunt", 0, is_clean, "--seed 0 --duration 30s --ignore conformance"),
+    Expected("replay ticket", 0, is_clean, ""),
     Expected("report", 0, pools_the_runs, ""),
     Expected("soak --defect unbounded-state-copy", 1, finds("crash"), "--seed 0 --tokens 20k"),
     Expected("soak --defect uncontained", 1, finds("crash", "error"), "--seed 0 --tokens 20k"),
@@ -158,6 +160,7 @@ def furnish(folder):
     """The files that the commands name."""
     chat = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 60}
     (folder / "requests.jsonl").write_text(json.dumps(chat))
+    (folder / "ticket.txt").write_text(f"curl localhost/v1/chat/completions -d '{json.dumps(chat)}'")
     (folder / "gsm8k.jsonl").write_text('{"question": "1 + 1?", "answer": "#### 2"}')
     (folder / "kern.log").write_text("NVRM: Xid (PCI:0000:3b:00): 79, pid=1\n")
     (folder / "server.log.gz").write_bytes(gzip.compress(b"All is well.\n"))
@@ -183,7 +186,7 @@ def adapted(command, port):
     name, command = command.split()[1], re.sub(r"localhost:\d+", f"localhost:{port}", command)
     options, dashes, flags = command.partition(" -- ")
     options = re.sub(r"--gpus [\d,]+", "--gpus 0000:3b:00", options)  # An index needs a real GPU.
-    if name in ("soak", "explain", "ab", "watch", "report", "hunt"):
+    if name in ("soak", "explain", "ab", "watch", "report", "hunt", "replay"):
         options += " --out out"
     added = expected_of(command).options
     return f"{options} {added}{dashes}{flags}", "RUN" if name == "shrink" else "out"
@@ -223,4 +226,11 @@ def test_links_lead_somewhere_and_the_readme_lists_the_page(page):
     for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / path if path else page
         assert target.exists() and (not anchor or anchor in anchors(target)), (path, anchor)
-    assert page.name == "README.md" or f"(docs/{page.name})" in (ROOT / "README.md").read_text()
+    listed = f"({page.relative_to(ROOT)})" in (ROOT / "README.md").read_text()
+    assert listed or page.name == "README.md"
+
+
+def test_the_reference_pages_are_what_the_code_gives():
+    pages = runpy.run_path(str(ROOT / "docs/reference/generate.py"))["pages"]()
+    stale = [path.name for path, text in pages.items() if path.read_text() != text]
+    assert pages and not stale, "Run `make docs`."
