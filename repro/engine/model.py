@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from repro.engine.kernels import Kernels
+from repro.engine.kernels.linear import linear
 from repro.engine.model_config import ModelConfig
 
 
@@ -42,7 +43,7 @@ class Projections(Weight):
         self.names, self.sizes = list(outputs), list(outputs.values())
 
     def forward(self, x: Tensor) -> list[Tensor]:
-        return list(F.linear(x, self.weight).split_with_sizes(self.sizes, dim=-1))
+        return list(linear(x, self.weight).split_with_sizes(self.sizes, dim=-1))
 
 
 class Norm(Weight):
@@ -69,7 +70,7 @@ class Mlp(nn.Module):
     def forward(self, x: Tensor, memory: Memory) -> Tensor:
         gate, up = self.inputs(x)
         gated = memory.kernels.gate(up.unsqueeze(2), gate.unsqueeze(2), silu=True)
-        return F.linear(gated.flatten(2), self.down_proj.weight)
+        return linear(gated.flatten(2), self.down_proj.weight)
 
 
 class GatedDeltaNet(nn.Module):
@@ -101,7 +102,7 @@ class GatedDeltaNet(nn.Module):
             self.index, _heads(q, keys), _heads(k, keys), _heads(v, values), g, beta
         )
         gated = kernels.gated_norm(read, _heads(z, values), self.norm.weight, config.rms_norm_eps)
-        return F.linear(gated.flatten(2), self.out_proj.weight)
+        return linear(gated.flatten(2), self.out_proj.weight)
 
 
 class GatedAttention(nn.Module):
@@ -129,7 +130,7 @@ class GatedAttention(nn.Module):
         q, gate = both.chunk(2, dim=-1)
         q = memory.kernels.norm_rotate(q, self.q_norm.weight, self.q_norm.eps, angles)
         gated = memory.kernels.gate(memory.attend(self.index, q, k, v), gate, silu=False)
-        return F.linear(gated.flatten(2), self.o_proj.weight)
+        return linear(gated.flatten(2), self.o_proj.weight)
 
 
 class Layer(nn.Module):
@@ -186,7 +187,7 @@ class DraftHead(nn.Module):
     def join(self, embedding: Tensor, hidden: Tensor, memory: Memory) -> Tensor:
         embedding, _ = self.pre_fc_norm_embedding.of_sum(embedding, None, memory)
         hidden, _ = self.pre_fc_norm_hidden.of_sum(hidden, None, memory)
-        return F.linear(torch.cat([embedding, hidden], dim=-1), self.fc.weight)
+        return linear(torch.cat([embedding, hidden], dim=-1), self.fc.weight)
 
 
 class Model(nn.Module):
@@ -233,7 +234,7 @@ class Model(nn.Module):
 
     def logits(self, hidden: Tensor) -> Tensor:
         head = self.model.embed_tokens if self.config.tie_word_embeddings else self.lm_head
-        return F.linear(hidden, head.weight)
+        return linear(hidden, head.weight)
 
     def _embed(self, tokens: Tensor) -> Tensor:
         return F.embedding(tokens, self.model.embed_tokens.weight)

@@ -160,7 +160,9 @@ def furnish(folder):
     """The files that the commands name."""
     chat = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 60}
     (folder / "requests.jsonl").write_text(json.dumps(chat))
-    (folder / "ticket.txt").write_text(f"curl localhost/v1/chat/completions -d '{json.dumps(chat)}'")
+    (folder / "ticket.txt").write_text(
+        f"curl localhost/v1/chat/completions -d '{json.dumps(chat)}'"
+    )
     (folder / "gsm8k.jsonl").write_text('{"question": "1 + 1?", "answer": "#### 2"}')
     (folder / "kern.log").write_text("NVRM: Xid (PCI:0000:3b:00): 79, pid=1\n")
     (folder / "server.log.gz").write_bytes(gzip.compress(b"All is well.\n"))

@@ -31,9 +31,11 @@ def conv_step(inputs: Tensor, weight: Tensor, states: Tensor, rows: Rows) -> Ten
     """inputs [B, T, C], weight [C, K], states [slots, K-1, C] -> [B, T, C]."""
     sources, x = rows.sources, inputs.float()
     tail = states.index_select(0, sources)
-    after = torch.cat([tail, x], dim=1)[:, 1:].unfold(1, tail.shape[1], 1).mT
-    write(states, rows.targets[:, : x.shape[1]].flatten(), after.flatten(0, 1))
-    return zero_closed(causal_conv(x, weight, tail)[0], sources).to(inputs.dtype)
+    out, last = causal_conv(x, weight, tail)
+    if x.shape[1] > 1:  # Each token's tail is kept, since its draft may be the last one accepted.
+        last = torch.cat([tail, x], dim=1)[:, 1:].unfold(1, tail.shape[1], 1).mT.flatten(0, 1)
+    write(states, rows.targets[:, : x.shape[1]].flatten(), last)
+    return zero_closed(out, sources).to(inputs.dtype)
 
 
 def gdn_step(
