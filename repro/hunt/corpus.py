@@ -17,7 +17,7 @@ CORPUS = "corpus.json"
 MOST_ENTRIES, MOST_SIGNALS = 2000, 200_000
 SEED_WORTH, MOST_WORTH = 2.0, 30.0
 OVERHEAD_SECONDS = 0.3  # This keeps the very cheapest cases from getting all the picks.
-BEST = 3  # Each kind of comparison is sought from this many cases.
+BEST = 3  # Each kind of exposure is sought from this many cases.
 PATIENCE = 8  # After this many mutants with nothing new, a case is picked half as often.
 
 
@@ -27,10 +27,10 @@ class Entry(Struct, omit_defaults=True):
     seconds: Annotated[float, Meta(ge=0)] = 0  # What it takes to run, once that is known.
     barren: Annotated[int, Meta(ge=0)] = 0  # Its mutants since the last that drew a new signal.
     is_due: bool = False  # It has yet to be run unchanged.
-    compared: dict[str, Annotated[int, Meta(gt=0)]] = {}  # The tokens, by the kind of comparison.
+    exposure: dict[str, Annotated[int, Meta(gt=0)]] = {}  # See `Observation`.
 
-    def rate(self, comparison: str) -> float:
-        return self.compared.get(comparison, 0) / (OVERHEAD_SECONDS + self.seconds)
+    def rate(self, kind: str) -> float:
+        return self.exposure.get(kind, 0) / (OVERHEAD_SECONDS + self.seconds)
 
     @property
     def weight(self) -> float:
@@ -45,35 +45,35 @@ class Corpus(Struct, kw_only=True):
     def pick(self, rng: Random) -> Entry:
         return rng.choices(self.entries, [entry.weight for entry in self.entries])[0]
 
-    def comparisons(self) -> set[str]:
-        return {comparison for entry in self.entries for comparison in entry.compared}
+    def kinds_of_exposure(self) -> set[str]:
+        return {kind for entry in self.entries for kind in entry.exposure}
 
-    def best_for(self, comparison: str) -> list[Entry]:
-        """The cases that give a check the most tokens to compare in this way, for their time."""
-        able = (entry for entry in self.entries if comparison in entry.compared)
-        return nlargest(BEST, able, key=lambda entry: entry.rate(comparison))
+    def best_for(self, kind: str) -> list[Entry]:
+        """The cases that give the most exposure of this kind, for their time."""
+        able = (entry for entry in self.entries if kind in entry.exposure)
+        return nlargest(BEST, able, key=lambda entry: entry.rate(kind))
 
     def consider(self, case: Case, parent: Entry, seen: Observation) -> None:
-        """Keeps the case if it drew new signals, or is the best for some comparison."""
+        """Keeps the case if it drew new signals, or is the best for some kind of exposure."""
         new = seen.new if len(self.signals) < MOST_SIGNALS else set()
         self.signals |= new
         parent.barren = 0 if new else parent.barren + 1
         if case == parent.case:
-            parent.compared = seen.compared or parent.compared
+            parent.exposure = seen.exposure or parent.exposure
             return
         worth = min(MOST_WORTH, sum(WORTH[kind_of(signal)] for signal in new)) or SEED_WORTH
-        entry = Entry(case, round(worth, 2), round(seen.seconds, 3), compared=seen.compared)
-        if new or any(self._would_lead(entry, comparison) for comparison in seen.compared):
+        entry = Entry(case, round(worth, 2), round(seen.seconds, 3), exposure=seen.exposure)
+        if new or any(self._would_lead(entry, kind) for kind in seen.exposure):
             self.entries.append(entry)
 
-    def _would_lead(self, entry: Entry, comparison: str) -> bool:
-        return all(entry.rate(comparison) > e.rate(comparison) for e in self.best_for(comparison))
+    def _would_lead(self, entry: Entry, kind: str) -> bool:
+        return all(entry.rate(kind) > e.rate(kind) for e in self.best_for(kind))
 
     def merge(self, other: "Corpus") -> None:
         """`other` is what a boot has made of an earlier state of this corpus."""
         by_case = {key_of(entry.case): entry for entry in (*self.entries, *other.entries)}
         self.entries = list(by_case.values())
-        best = {id(entry) for each in self.comparisons() for entry in self.best_for(each)}
+        best = {id(entry) for each in self.kinds_of_exposure() for entry in self.best_for(each)}
         self.entries.sort(key=lambda entry: (id(entry) not in best, -entry.weight))
         del self.entries[MOST_ENTRIES:]
         self.signals |= other.signals

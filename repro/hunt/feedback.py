@@ -33,6 +33,7 @@ WORTH = {
     "feature": 0.5,  # A feature in one such situation.
     "pair": 0.2,  # Two features in one request, or in flight together.
 }
+AFTER_A_DISCONNECT = "after a disconnect"
 EDGES = ("tiny", "boundary")  # These tags mark prompts of a telling length.
 TEMPLATE_WORDS, MOST_LINES, MOST_TEMPLATES = 5, 400, 4
 MOST_EXCHANGES, MOST_PAIRED, NEAR_AN_EDGE = 1024, 96, 9
@@ -58,7 +59,7 @@ class Observation(NamedTuple):
     new: set[str]  # The signals that no case had drawn.
     served: list[Exchange]  # Its requests that got a token.
     seconds: float  # The time for which any of its requests was in flight.
-    compared: dict[str, int]  # Its tokens that a check compared, by the kind of comparison.
+    exposure: dict[str, int]  # How much it gave to each way in which a rare fault could show.
 
 
 class Observer:
@@ -99,19 +100,24 @@ class Observer:
             reached = max(reached, exchange.ended)
         return seconds
 
-    def _compared(self) -> dict[str, int]:
-        """A reply counts for its comparison, and for each circumstance in which it was made."""
-        own, tokens = set(self._exchanges), Counter[str]()
-        left = [each.ended for each in own if each.reply.outcome is Outcome.CANCELLED]
+    def _exposure(self) -> dict[str, int]:
+        """A reply counts with its tokens for each comparison of it, and for its circumstances."""
+        own, found = set(self._exchanges), Counter[str]()
+        left = min((e.ended for e in own if e.reply.outcome is Outcome.CANCELLED), default=math.inf)
         for subject, what in self._comparisons:
             circumstances = {
-                "after a disconnect": any(ended <= subject.ended for ended in left),
+                AFTER_A_DISCONNECT: left <= subject.ended,
                 "with a feature": bool(subject.request.features),
                 f"tagged {subject.request.tag}": subject.request.tag in EDGES,
             }
             kinds = [str(what), *(name for name, holds in circumstances.items() if holds)]
-            tokens.update(dict.fromkeys(kinds if subject in own else (), subject.reply.generated))
-        return dict(+tokens)
+            found.update(dict.fromkeys(kinds if subject in own else (), subject.reply.generated))
+        # A crash or a hang needs no comparison, and is likeliest where a server has to clean up.
+        found[AFTER_A_DISCONNECT] += sum(left <= each.began for each in own)
+        found["failed beside others"] = sum(
+            e.reply.outcome is Outcome.ERROR and not e.alone for e in own
+        )
+        return dict(+found)
 
     def take(self, seen: set[str]) -> Observation:
         signals, self._signals = self._signals, set()
@@ -120,7 +126,7 @@ class Observer:
         # A line that quotes made-up text has a new template each time, so a case gets only a few.
         new = signals - seen | set(sorted(templates - seen)[:MOST_TEMPLATES])
         served = [exchange for exchange in self._exchanges if exchange.reply.chunk_ms]
-        observation = Observation(new, served, self._seconds_in_flight(), self._compared())
+        observation = Observation(new, served, self._seconds_in_flight(), self._exposure())
         for gathered in (self._exchanges, self._comparisons, self._lines):
             gathered.clear()
         return observation

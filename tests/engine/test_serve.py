@@ -44,3 +44,22 @@ def test_every_defect_is_listed_plantable_and_explained_in_the_docs():
 def test_a_bad_flag_gets_the_way_out(flags, words):
     result = CliRunner().invoke(main, ["serve", "--device", "cpu", *flags])
     assert result.exit_code == 2 and words in result.output
+
+
+@pytest.mark.parametrize(
+    ("flags", "window"),
+    [
+        (["--device", "cpu"], 0),
+        (["--device", "cuda"], 16),
+        (["--device", "cuda", "--replay-window", "0"], 0),
+        (["--device", "cpu", "--defect", "replay-window-flush"], 16),
+    ],
+)
+def test_a_gpu_or_a_defect_that_lies_there_gets_the_replay_window(monkeypatch, flags, window):
+    def refuse(config, *_):
+        raise OSError(f"the window is {config.replay_window}.")
+
+    monkeypatch.setattr("torch.cuda.is_available", lambda: True)
+    monkeypatch.setattr("torch.cuda.mem_get_info", lambda: (1 << 36, 1 << 36))
+    monkeypatch.setattr("repro.engine.http.server.serve", refuse)
+    assert f"the window is {window}." in CliRunner().invoke(main, ["serve", *flags]).output

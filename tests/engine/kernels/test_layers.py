@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from repro.engine.kernels import reference
+from repro.engine.kernels.linear import linear
 from tests.engine.kernels.helpers import assert_close
 
 
@@ -44,3 +45,14 @@ def test_pick_never_leaves_the_vocabulary_or_takes_a_masked_token(either, random
     marks = torch.tensor([[1e-7, 1 - 1e-7]] * 2, device=random.device)
     picked = either.pick(logits, torch.ones(2, device=random.device), marks).tolist()
     assert picked[0] == [10, 19] and all(0 <= token < 50 for token in picked[1])
+
+
+@pytest.mark.parametrize("rows", [1, 8, 9, 64])
+def test_a_product_is_the_same_whichever_library_takes_it(rows):
+    generator = torch.Generator().manual_seed(0)
+    x, weight = (
+        torch.randn(rows, 1, 96, generator=generator),
+        torch.randn(40, 48, generator=generator),
+    )
+    expected = (x[..., :48].double() @ weight.double().t()).float()
+    torch.testing.assert_close(linear(x[..., :48], weight), expected, atol=1e-4, rtol=1e-5)

@@ -103,3 +103,17 @@ def test_runs_that_vary_by_a_tenth_seldom_alarm(tmp_path):
         for n, (first, second) in enumerate(pairs)
     ]
     assert set(verdicts) == {"clean"}
+
+
+def test_a_loss_too_small_to_prove_is_printed_with_the_smallest_that_would_be(tmp_path):
+    verdict, details = against_one(tmp_path / "small", slower=492 / 379)
+    assert verdict == "clean" and "throughput" in details.lower()
+    speeds = [
+        m
+        for m in judge(Record(tmp_path / "small/latest")).baseline.metrics
+        if m.name == "throughput"
+    ]
+    least = min(metric.detectable for metric in speeds)
+    assert 1 - 379 / 492 < least < 1
+    assert against_one(tmp_path / "under", slower=0.95 / (1 - least))[0] == "clean"
+    assert against_one(tmp_path / "over", slower=1.05 / (1 - least))[0] == "fault"

@@ -322,3 +322,16 @@ def test_bisection_repeats_as_the_faults_rate_demands(chance, width, most):
     found, boots = zip(*(bisected(rng, at, chance, width) for at in culprits), strict=True)
     assert sum(span != [at] for span, at in zip(found, culprits, strict=True)) <= 3
     assert np.mean(boots) < most
+
+
+def test_the_smallest_detectable_change_is_where_the_verdict_turns():
+    values = [100, 110, 92, 104, 95]
+
+    def compared(share):
+        arms = [
+            measured(n, "throughput", [k * v for v in values]) for n, k in (("a", 1), ("b", share))
+        ]
+        return metrics.compare(arms, 0.01)[0]
+
+    least = compared(1).detectable
+    assert [compared(1 - times * least).differs for times in (0.9, 1.1)] == [False, True]

@@ -59,8 +59,8 @@ def sent(folder, workload=WORKLOAD):
     return [each for each in exchanges_to_resend(Record(folder)) if each.workload == workload]
 
 
-def observed(*new, **compared):
-    return Observation(set(new), [], 0.3, compared)
+def observed(*new, **exposure):
+    return Observation(set(new), [], 0.3, exposure)
 
 
 def rendered(folder, *steps):
@@ -192,7 +192,7 @@ def test_a_comparison_that_one_case_in_fifty_allows_gets_a_fair_share_of_the_tim
 
 
 def test_the_best_case_for_a_comparison_outlives_the_pruning_of_the_corpus():
-    rare = Entry((Step(sampled=True),), worth=0.1, compared={"seed": 12})
+    rare = Entry((Step(sampled=True),), worth=0.1, exposure={"seed": 12})
     corpus = Corpus(entries=[Entry((Step(topic=n),)) for n in range(MOST_ENTRIES)])
     corpus.merge(Corpus(entries=[rare]))
     assert len(corpus.entries) == MOST_ENTRIES and corpus.best_for("seed") == [rare]
