@@ -72,12 +72,12 @@ def _same(one: Request, other: Request) -> bool:
 class Conformance(Check):
     """A feature is always broken, or is accepted and provably ignored.
 
-    It is no fault if the API does not promise the feature, if the server's makers document the gap,
-    or if the server gives every prompt the same reply. It never ends a soak, and does not decide an
-    experiment if all arms have it.
+    So is a reply that the official SDKs would misread. A gap that the server's makers document is
+    no fault. Nor is an ignored feature that the API does not promise, or one of a server that gives
+    every prompt the same reply. It does not decide an experiment if all arms have it.
 
     `divergence/cache_key` fails if a prompt hits the cache of another salt, image, adapter or
-    model.
+    model. That is a fault of the kind `divergence`, which is not mild.
     """
 
     name = "conformance"

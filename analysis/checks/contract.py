@@ -32,7 +32,6 @@ class Contract(Check):
     - Structured output fits a `strict` schema, or if cut short is the prefix of a text that does.
     - Tool calls obey `tool_choice`, and have a name, an id of their own and the matching finish
       reason. A forced call's arguments are JSON, and fit a `strict` schema.
-    - The official SDKs can read it.
     """
 
     name = "protocol/contract"

@@ -95,10 +95,10 @@ class Hang(Check):
     - Buffered output: `2 * tokens / decode rate`, for the largest `max_tokens` that is not streamed
       or has tools, and the rest of cancelled replies.
 
-    A GPU server may be silent while it compiles a kernel. So the default base is
-    {COMPILE_SECONDS:.0f} s if the log announces a compile, if the processes cannot be seen or are
-    allocating memory, or if the log of vLLM or SGLang cannot be read. It is {HANG_SECONDS:.0f} s
-    for llama.cpp and Ollama while their CPU is idle, and otherwise twice that.
+    The default base is {HANG_SECONDS:.0f} s for llama.cpp and Ollama while their CPU is idle, and
+    otherwise twice that. Other servers may be silent while they compile a kernel. They get
+    {COMPILE_SECONDS:.0f} s if their processes cannot be seen or are allocating memory, or if the
+    log of vLLM or SGLang cannot be read. So does any server whose log announces a compile.
 
     The first reply gets {FIRST_REPLY_SECONDS:.0f} s, as does the first after {UNLOADED_SECONDS}
     idle seconds, since a model may have to load. A stopped process gets {STOPPED_SECONDS:.0f} s.

@@ -19,7 +19,7 @@ from repro.hunt.cases import Case, Step
 from repro.hunt.corpus import Corpus, Entry
 from repro.hunt.feedback import Observer
 from repro.hunt.growth import DIMENSIONS, Growth
-from repro.hunt.guidance import Guide
+from repro.hunt.guidance import Choice, Guide
 from repro.hunt.rendering import Rendering, decode_rate, estimated_seconds
 from repro.runner.run import Run
 from repro.runner.scheduler import FIRST_TURN_SHARE, LONGEST_TURN
@@ -81,6 +81,7 @@ class Explorer:
         self._observer = Observer(run, (WORKLOAD, *OWN_WORKLOADS))
         self._guide = Guide(assignment.corpus, Growth(assignment.tried), self._rng)
         self._mutants_seconds = 0.0
+        self._unsettled: tuple[Guide, Choice] | None = None  # The case that was sent last.
         self._recent = deque[tuple[Case, int]](maxlen=REMEMBERED)
         # The user's own requests are mutated too, but none is saved in the corpus.
         self._given = {name: Corpus(signals=assignment.corpus.signals) for name in OWN_WORKLOADS}
@@ -170,18 +171,26 @@ class Explorer:
         for entry in corpus.entries:
             entry.seconds = entry.seconds or estimated_seconds(entry.case, plan.profile)
         while corpus.entries:
+            self._settle()
             if self._recent and is_main and rng.random() < RETURN_SHARE:
                 case, nonce = rng.choice(self._recent)
                 yield from Rendering(case, plan, nonce).waves()
+                self._settle()
             choice = guide.choose(planning.combinable(plan.feature_statuses))
             # What other traffic has drawn is known from now on, and is not this case's merit.
             corpus.signals |= self._observer.take(corpus.signals).new
-            yield from Rendering(choice.case, plan, nonce := rng.getrandbits(31)).waves()
-            guide.learn(choice, seen := self._observer.take(corpus.signals))
-            self._assignment.cases += bool(seen.served)
-            self._mutants_seconds += seen.seconds
+            self._unsettled, nonce = (guide, choice), rng.getrandbits(31)
             if is_main:
                 self._recent.append((choice.case, nonce))
+            yield from Rendering(choice.case, plan, nonce).waves()
+
+    def _settle(self) -> None:
+        """Tells the guide what the last case drew, even if an earlier turn ended on that case."""
+        if self._unsettled:
+            (guide, choice), self._unsettled = self._unsettled, None
+            guide.learn(choice, seen := self._observer.take(guide.corpus.signals))
+            self._assignment.cases += bool(seen.served)
+            self._mutants_seconds += seen.seconds
 
     def _keep_if_given(self, exchange: Exchange) -> None:
         corpus, request = self._given.get(exchange.workload), exchange.request

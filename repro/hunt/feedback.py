@@ -59,7 +59,8 @@ class Observation(NamedTuple):
     new: set[str]  # The signals that no case had drawn.
     served: list[Exchange]  # Its requests that got a token.
     seconds: float  # The time for which any of its requests was in flight.
-    exposure: dict[str, int]  # How much it gave to each way in which a rare fault could show.
+    # Its traffic of each kind in which a rare fault could show, such as the tokens of seeded repeats.
+    exposure: dict[str, int]
 
 
 class Observer:

@@ -16,7 +16,7 @@ FACTOR = 4
 RECORD_MARGIN = 1.3  # A peak is a record if it is this many times the last one.
 LONGEST_SECONDS = 10  # A case grows by less than the factor if it would then take longer.
 OVERLAPPING_REPLY = 64  # Replies of this length still run when the last prompt has been prefilled.
-TOKENS_PER_COPY = 200  # A cache is filled by n prompts of n times this length.
+TOKENS_PER_COPY = 200  # To fill a cache, n prompts of n times this many tokens are sent.
 
 
 def _most_at_once(served: Sequence[Exchange], size: Callable[[Exchange], int]) -> int:
@@ -71,7 +71,7 @@ DIMENSIONS = {
 
 
 class Growth:
-    """Keeps one boot's records. `ended` gets the dimensions in which the server gave no more."""
+    """Keeps one boot's records. It adds a dimension to `ended` once that has stopped growing."""
 
     def __init__(self, ended: set[str]) -> None:
         self._ended = ended
@@ -82,7 +82,8 @@ class Growth:
         """Returns the quickest case that is due, after the name of its dimension."""
         if not (name := min(self._due, key=lambda each: self._due[each][0], default=None)):
             return None
-        self._ended.add(name)  # It counts as the last beforehand, since it may be the boot's end.
+        # The case may kill the server, and later boots must not send it again. A record undoes this.
+        self._ended.add(name)
         return name, self._due.pop(name)[1]
 
     def note(self, served: Sequence[Exchange], seconds: float, grown_in: str | None) -> None:

@@ -82,9 +82,13 @@ class Mutator:
                 steps[at + 1 : at + 1] = replace(other[0], start=start), *other[1:]
             case "drop" if len(steps) > 1:
                 del steps[at]
-            case "grow":
+            case "grow" if not step.given:
                 dimension = rng.choice(list(DIMENSIONS.values()))
-                steps[at] = dimension.step_for(FACTOR * dimension.asked(step))
+                big = dimension.step_for(FACTOR * dimension.asked(step))
+                sizes = {
+                    name: getattr(big, name) for name in ("copies", "tokens", "reply", "topic")
+                }
+                steps[at] = replace(step, **sizes)
             case "swap":
                 steps.insert(rng.randrange(len(steps)), steps.pop(at))
 

@@ -49,9 +49,9 @@ class Rechecker:
         result = self._alone(finding)
         for other in self.journal.having("duplicate"):
             is_due = other.duplicate_of == finding.name and result.state == "fixed"
-            if is_due and self._alone(other).state == "still there":
-                result.state = "still there"
-                result.detail = f"Its script passes, but that of {other.name} still fails."
+            if is_due and (state := self._alone(other).state) != "fixed":
+                result.state = state
+                result.detail = f"Its script passes, but its duplicate {other.name} is {state}."
         return result
 
     def _alone(self, finding: Finding) -> Recheck:

@@ -16,8 +16,8 @@ from repro.workloads.kit import probes
 from repro.workloads.plan import Plan, Session, Waves
 from repro.workloads.text import codewords
 
-# A case may take about this long for its prompts, and one reply about this long.
-PREFILL_SECONDS, REPLY_SECONDS = 4, 1.5
+# One prompt may take about this long, all prompts of a case this long, and one reply this long.
+PREFILL_SECONDS, MOST_PREFILL_SECONDS, REPLY_SECONDS = 4, 24, 1.5
 LEAST_PROMPT, LEAST_REPLY = 256, 8  # Even the slowest server gets this many tokens.
 TINY = 12  # A raw prompt of fewer tokens has exactly that many, and no code word.
 ONE_TOKEN_WORDS = (" the", " and", " for", " to", " of", " in", " a", " is")
@@ -55,8 +55,9 @@ class Rendering:
         """The same nonce gives the same texts. A new one keeps the case out of the cache."""
         self._case, self._plan, self._profile, self._nonce = case, plan, plan.profile, nonce
         self._usable = {each.name: each for each in planning.combinable(plan.feature_statuses)}
-        affordable = PREFILL_SECONDS * _prefill_rate(plan.profile)
-        self._affordable = max(LEAST_PROMPT, affordable / sum(step.copies for step in case) ** 0.5)
+        prompts = sum(step.copies for step in case)
+        seconds = min(PREFILL_SECONDS / prompts**0.5, MOST_PREFILL_SECONDS / prompts)
+        self._affordable = max(LEAST_PROMPT, seconds * _prefill_rate(plan.profile))
 
     def waves(self) -> Waves:
         for wave in waves_of(self._case):

@@ -1,6 +1,7 @@
 """Describes this machine and its limits, and tells whether an address is its own."""
 
 import contextlib
+import errno
 import os
 import platform
 import resource
@@ -68,9 +69,10 @@ def free_port() -> int:
             address, claim = probe.getsockname(), socket.socket(type=socket.SOCK_DGRAM)
         try:
             claim.bind(address)
-        except OSError:
+        except OSError as error:
             claim.close()
-            continue
+            if error.errno == errno.EADDRINUSE:
+                continue
         if len(_claims) >= MOST_CLAIMS:
             _claims.pop(0).close()
         _claims.append(claim)

@@ -16,7 +16,7 @@ class Defect:
     # If we built the mechanism backwards from a reported symptom, this says what we made up.
     invented: str = ""
     stall_ms: float = 0  # This stall widens its race, unless `--stall-ms` is given.
-    replay_window: int | None = None  # It lies in this path, unless `--replay-window` is given.
+    replay_window: int | None = None  # It gets this window, unless `--replay-window` is given.
     flags: tuple[str, ...] = ()  # It needs these flags, because the defaults do not trigger it.
 
 

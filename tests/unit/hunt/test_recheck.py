@@ -13,6 +13,7 @@ from tests.unit.hunt.findings import finding, journal_with
     [
         ("fixed", "fixed", "fixed"),
         ("fixed", "still there", "still there"),
+        ("fixed", "unknown", "unknown"),
         ("still there", "fixed", "still there"),
     ],
 )

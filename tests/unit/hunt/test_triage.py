@@ -95,6 +95,12 @@ def test_wrong_replies_with_the_same_cures_are_one_bug_whichever_check_saw_them(
     assert (duplicates.original_of(journal_with(earlier, later), later) is earlier) == merged
 
 
+def test_a_crash_and_a_hang_with_the_same_cure_stay_apart_if_their_requests_differ():
+    crash = finding("crash:illegal_memory", trigger=[traits.AT_ONCE], cured_by=["no async"])
+    hang = finding("hang:no tokens", trigger=[traits.LONG_PROMPT], cured_by=["no async"])
+    assert duplicates.original_of(journal_with(crash, hang), hang) is None
+
+
 def test_findings_that_are_narrower_in_opposite_ways_stay_apart():
     plain = finding("hang:no tokens", needs=["--fp8"])
     for trigger in (PREFIX, SCHEMA):
