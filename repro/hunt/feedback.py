@@ -59,7 +59,7 @@ class Observation(NamedTuple):
     new: set[str]  # The signals that no case had drawn.
     served: list[Exchange]  # Its requests that got a token.
     seconds: float  # The time for which any of its requests was in flight.
-    # Its traffic of each kind in which a rare fault could show, such as the tokens of seeded repeats.
+    # Its traffic of each kind in which a rare fault could show, such as seeded repeats.
     exposure: dict[str, int]
 
 

@@ -82,7 +82,7 @@ class Growth:
         """Returns the quickest case that is due, after the name of its dimension."""
         if not (name := min(self._due, key=lambda each: self._due[each][0], default=None)):
             return None
-        # The case may kill the server, and later boots must not send it again. A record undoes this.
+        # The case may kill the server, and must not come again then. A new record undoes this.
         self._ended.add(name)
         return name, self._due.pop(name)[1]
 
