@@ -6,7 +6,7 @@ from torch.nn import functional as F
 
 # oneDNN compiles and keeps a kernel for each shape. So it only gets the row counts that come again
 # and again, which are those of padded batches and of whole prompt chunks.
-ONEDNN_ROWS = {*range(8, 513, 8), 1024, 2048} if torch.backends.mkldnn.is_available() else set()  # type: ignore[no-untyped-call]
+ONEDNN_ROWS = {*range(8, 513, 8), 1024, 2048} if torch.backends.mkldnn.is_available() else set()
 
 
 def linear(x: Tensor, weight: Tensor) -> Tensor:
