@@ -5,7 +5,7 @@ from repro.analysis.exposure import Exposure, ExposureCounter
 from repro.analysis.faults.incidents import may_be_one
 from repro.analysis.faults.listing import Fault
 from repro.analysis.results import Correlation
-from repro.analysis.wording import fault_name, happened, joined
+from repro.analysis.wording import counted, fault_name, happened, joined
 from repro.core.record import RunInfo
 from repro.core.request import HARNESS_WORKLOADS
 from repro.workloads import ticket
@@ -44,7 +44,7 @@ def of_the_worst(command: str, faults: list[Fault], correlations: list[Correlati
     if command == "watch":
         when = f" {fault.seconds:,.0f} s into the watch"
     elif kind_of(fault.kind).lasting:
-        when = f" after {location.generated_tokens:,} generated tokens"
+        when = f" after {counted(location.generated_tokens, 'generated token')}"
     if position_matters(fault, correlations):
         about = "about " * location.position_estimated
         when += f"{',' * bool(when)} at context position {about}{location.context_position:,}"

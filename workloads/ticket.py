@@ -26,7 +26,9 @@ def _session(requests: list[Request], profile: Profile, tag: str, times: int = 1
 
 
 def as_it_was(requests: list[Request], profile: Profile) -> Session:
-    return _session(requests, profile, "as_it_was")
+    """Many a ticket needs a second try, and the preflight could meet the same fault before that."""
+    yield from _session(requests, profile, "as_it_was")
+    yield from _session(requests, profile, "cached")
 
 
 def waves(requests: list[Request], rounds: int, plan: Plan) -> Waves:

@@ -31,11 +31,13 @@ def correlate(
     target: Sequence[str],
     settings: Sequence[Factor] = (),
     among: Sequence[str] = (),
+    some_arms: bool = False,
 ) -> Correlation:
     """`runs` are those that can show the fault, each with its occurrences.
 
     `settings` are an experiment's tests of the server's settings, likeliest first. `among` lists
-    the signatures of all faults, from which this one's name must differ.
+    the signatures of all faults, from which this one's name must differ. `some_arms` says that an
+    experiment has arms which never show it.
     """
     fault = fault_name(target, among)
     result = Correlation(fault=", ".join(target), faults=0, sentence="")
@@ -45,6 +47,8 @@ def correlate(
     for best in settings[:1]:
         if best.p_value <= ALPHA and best.rate_ratio >= LEAST_RATIO and 2 * best.faults > best.of:
             sentences.append(_name_setting(best, fault))
+    if some_arms and not sentences:
+        sentences.append(f"The arms that show the {fault} were searched for further factors.")
     kind = target[0].partition(":")[0]
     data = gather(runs, kind) if any(occurrences for _, occurrences in runs) else None
     if data:
@@ -223,7 +227,7 @@ def _cannot_tell(
             f"The data cannot tell what {'else ' if follows else ''}the {fault} depends on. "
             f"It was seen {result.faults:,} times, and was no likelier with any one context "
             "length, concurrency, workload or use of the cache."
-        )
+        ) + " Boots that met it on the same request count once." * bool(data.repeats)
     sentences = [lead, phrases.no_fixed_position(data)]
     if phrases.grew_together(data) and data.faults["position"].min() >= 1024:
         result.next_run = phrases.separating_run("position", data)

@@ -107,7 +107,7 @@ def _toward_a_script(
         if not shrunk.finished:
             yield f"The search was cut short. `{shrink}` continues it."
         if shrunk.own_text:
-            yield f"The script may hold text from your own traffic, and `{files.issue}` quotes it."
+            yield f"The script may hold your own traffic's text, so `{files.issue}` leaves it out."
     elif files and shrunk and shrunk.requests:
         yield f"`{files.candidate}` is the best so far, and is unverified. `{shrink}` goes on."
     elif files and shrunk and shrunk.sentence:

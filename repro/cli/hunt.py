@@ -1,6 +1,7 @@
 """`repro hunt`, and what `replay` and `report` do with a hunt's folder."""
 
 import contextlib
+import shlex
 import sys
 import textwrap
 from collections.abc import Callable, Iterator
@@ -78,8 +79,13 @@ def _workers(options: "Options", execution: "ExecutionOptions", count: int | Non
 
 
 def _rows(summary: "HuntSummary") -> list[tuple[str, ...]]:
+    from repro.hunt.summary import WAITING
+
     found = [(each, each.flags) for each in summary.findings]
-    found += [(each, "Unconfirmed.") for each in summary.unconfirmed]
+    found += [
+        (each, "Not tried yet." if each.obstacle == WAITING else "Unconfirmed.")
+        for each in summary.unconfirmed
+    ]
     return [
         (each.name, textwrap.shorten(one_line(each.summary), SYMPTOM_CHARS), state)
         for each, state in found
@@ -117,7 +123,7 @@ def _live_view() -> "Iterator[Callable[[HuntSummary], None]]":
 
 def conclude_hunt(folder: Path) -> NoReturn:
     from repro.hunt import corpus, journal
-    from repro.hunt.summary import publish
+    from repro.hunt.summary import WAITING, publish
 
     with failing_clearly():
         summary = publish(folder, journal.read(folder), corpus.read(folder))
@@ -125,6 +131,9 @@ def conclude_hunt(folder: Path) -> NoReturn:
     details += (f"The server did not start with `{arm}`." for arm in summary.dropped)
     if summary.not_checked:
         details.append(f"Never checked: {', '.join(summary.not_checked)}.")
+    if any(each.obstacle == WAITING for each in summary.unconfirmed):
+        again = f"--out {shlex.quote(str(folder))}"
+        details.append(f"To try the rest, repeat the command with {again} and a longer --duration.")
     if summary.findings:
         details.append(f"Each bug's reproducer.py and issue.md are under {folder / 'findings'}.")
     with contextlib.suppress(OSError):  # The terminal may be gone; the status still counts.

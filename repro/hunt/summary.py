@@ -21,6 +21,7 @@ from repro.hunt.journal import PLACES, Finding, Journal
 
 TEMPLATE = Path(__file__).with_name("hunt.html")
 LEAST_CASES = 20  # With fewer, a hunt that found nothing is inconclusive.
+WAITING = "It is waiting to be tried on a fresh boot."
 SIGNAL_WORDS = {
     "suspicion": "suspect replies",
     "nearness": "sizes of deviation",
@@ -69,6 +70,8 @@ class HuntSummary(SummaryHeader, kw_only=True):
 def _flags(finding: Finding) -> str:
     if not finding.flags_tried:
         return "Its flags have not been tried yet." * (finding.status == "confirmed")
+    if triage.is_mild(finding.fault) and not finding.arms:
+        return "It shows on the server as given."
     needs = [f"`{arm}`" if on else arm.removeprefix(OFF) for arm, on in finding.conditions.items()]
     verb = "may need" if finding.flags_unsure else "needs"
     return f"It {verb} {joined(needs)}." if needs else "It needs no flag that was varied."
@@ -88,8 +91,7 @@ def _listed(journal: Journal, finding: Finding) -> Listed:
         flags=_flags(finding),
         shrink=finding.shrunk,
         duplicates=[f.fault.signature for f in journal.findings if f.duplicate_of == finding.name],
-        obstacle=finding.obstacle
-        or "It is waiting to be tried on a fresh boot." * (finding.status == "waiting"),
+        obstacle=finding.obstacle or WAITING * (finding.status == "waiting"),
     )
 
 

@@ -163,7 +163,10 @@ def add_correlations(
             else []
         )
         if runs:
-            result.correlations.append(correlate(runs, target, _setting_factors(boots), seen))
+            some_arms = by_flags and len(prone) < len(arms)
+            result.correlations.append(
+                correlate(runs, target, _setting_factors(boots), seen, some_arms)
+            )
 
 
 Boots = Sequence[tuple[dict[str, Any], SurvivalObservation]]

@@ -1,7 +1,7 @@
 """Writes an experiment's `summary.json` and `report.html`, with secrets redacted."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,16 +11,19 @@ from msgspec import Struct
 from msgspec.structs import asdict, replace
 
 from repro.analysis import report
+from repro.analysis.commands import on_its_server
 from repro.analysis.privacy import Masker, hosts_of
 from repro.analysis.privacy.redactor import Redactor
 from repro.analysis.report.charts import colour, inline, styled_figure
+from repro.analysis.wording import introduction
 from repro.core.record import (
     Record,
     RecordError,
+    RunInfo,
 )
 from repro.experiments.verdicts import survival
 from repro.experiments.verdicts.journal import Journal
-from repro.experiments.verdicts.result import ArmResult, ExperimentSummary
+from repro.experiments.verdicts.result import ArmResult, BootResult, ExperimentSummary
 from repro.experiments.verdicts.survival import SurvivalObservation
 
 TEMPLATE = Path(__file__).with_name("experiment.html")
@@ -58,16 +61,33 @@ def publish(folder: Path, result: ExperimentSummary, kept: Journal | None = None
     result, kept = public_experiment(result, kept)
     environment = report.templates(Masker(hosts_in(folder, result), result, kept))
     page = environment.from_string(TEMPLATE.read_text(encoding="utf-8"))
-    html = page.render(result=result, journal=kept, survival_curves=survival_curves)
+    html = page.render(
+        result=result,
+        journal=kept,
+        servers=[*dict.fromkeys(introduction(info) for _, info in _boots(folder, result))],
+        shrink=shrink_command(folder, result) if kept and kept.command == "ab" else None,
+        survival_curves=survival_curves,
+    )
     report.write(folder, result, html)
 
 
-def hosts_in(folder: Path, result: ExperimentSummary) -> list[str]:
-    hosts = set[str]()
+def _boots(folder: Path, result: ExperimentSummary) -> Iterator[tuple[BootResult, RunInfo]]:
     for run in (run for arm in result.arms for run in arm.runs):
         with contextlib.suppress(RecordError):
-            hosts.update(hosts_of(Record(folder / run.folder).info))
+            yield run, Record(folder / run.folder).info
+
+
+def hosts_in(folder: Path, result: ExperimentSummary) -> list[str]:
+    hosts = {host for _, info in _boots(folder, result) for host in hosts_of(info)}
     return sorted(hosts, key=len, reverse=True)
+
+
+def shrink_command(folder: Path, result: ExperimentSummary) -> str | None:
+    """Returns the command that shrinks the first boot with the target fault, on its own arm."""
+    for run, info in _boots(folder, result):
+        if run.outcome == "target":
+            return on_its_server(info.options, "shrink", str(folder / run.folder))
+    return None
 
 
 def _rewritten(value: Any, edit: Callable[[str], str]) -> Any:

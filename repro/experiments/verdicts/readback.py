@@ -92,8 +92,8 @@ def _check(name: str, arms: Sequence[Arm], found: Readback) -> None:
     stated = found.settings.get(name, {})
     if silent := [arm.name for arm in arms if not stated.get(arm.name)]:
         found.cautions.append(
-            f"The server does not state its {label(name)} in {', '.join(silent)}, so the flag is "
-            "taken on trust."
+            f"The server does not state its {label(name)} in the arm {' or '.join(silent)}, so the "
+            "flag is taken on trust."
         )
     if any(name in trial.echoed for arm in arms if arm.asks.get(name) for trial in arm.counted):
         remedies = " ".join(filter(None, (d.settings.echo_remedy for d in DIALECTS.values())))
