@@ -130,7 +130,11 @@ def main(clients: list[str]) -> int:
     targets = Targets()
     _adopt_orphans()
     with running(GAP_MS) as url:
-        rounds = [{client: cost(client, url) for client in clients} for _ in range(ROUNDS)]
+        rounds: list[dict[str, float]] = []
+        while len(rounds) < ROUNDS:
+            rounds.append({client: cost(client, url) for client in clients})
+            figures = ", ".join(f"{client} {value:.1f}" for client, value in rounds[-1].items())
+            print(f"Round {len(rounds)}: {figures}", flush=True)
         starts = [first_request_seconds(url) for _ in range(5)]
     for client in clients:
         costs = sorted(each[client] for each in rounds)

@@ -90,3 +90,12 @@ def test_a_pasted_command_goes_to_our_server_and_shrinks(tmp_path):
     assert (summary["shrink"]["verified"], summary["shrink"]["requests"]) == (True, 1)
     with serving("healthy") as url:
         assert reproducer(run, url)[0] == 0
+
+
+def test_a_ticket_that_needs_a_second_try_gets_it_before_the_preflight_meets_its_fault(tmp_path):
+    body = json.dumps({"messages": [{"role": "user", "content": "Send this twice."}]})
+    (ticket := tmp_path / "ticket.json").write_text(body)
+    _, summary, _ = command(
+        "replay", ticket, *launch("repeat", "--enable-reuse"), out=tmp_path / "run"
+    )
+    assert summary["sentence"].startswith("It reproduced when it was repeated on a warm cache.")
