@@ -24,7 +24,7 @@ from tests.support.shrinking import TRIGGER
 
 SHOWN = [(page.name, command) for page in PAGES for command in commands(page)]
 # These need another machine, root, a checkout of a server, or a model that is not bundled.
-ELSEWHERE = re.compile(r"ssh |sudo |journalctl|bisect|/vllm serve|tests/servers|--model ~|--ray")
+ELSEWHERE = re.compile(r"ssh |sudo |journalctl|bisect|/vllm serve|hybrid.gguf|--model ~|--ray")
 # The folders of earlier runs that commands name, each with the server that makes it.
 EARLIER_RUNS = {
     "RUN": "vllm serve --port {port} --enable-prefix-caching",
