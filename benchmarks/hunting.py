@@ -115,8 +115,8 @@ def report(rows: pd.DataFrame, most: float) -> None:
     times = rows.pivot(index=["name", "seed"], columns="method", values="seconds").dropna()
     marks = [most / 8, most / 4, most / 2, most]
     found = pd.DataFrame({f"by {mark:g} s": (times <= mark).sum() for mark in marks})
-    found["in all"] = (times < float("inf")).sum()  # A run waits out a hang that has begun.
     capped, hits = times.clip(upper=most), times < float("inf")
+    found["in all"] = hits.sum()  # A run waits out a hang that has begun.
     print(f"Bugs found, of {len(times)}:", found.assign(mean=capped.mean().round(1)), sep="\n")
     print("\nMean seconds:", capped.groupby("name").mean().round(), sep="\n")
     for one, other in (("guided", "unguided"), ("guided", "soak"), ("hunt", "soak")):

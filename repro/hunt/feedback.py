@@ -89,9 +89,10 @@ class Observer:
             self._metrics = item.values
 
     def _note_exchange(self, exchange: Exchange) -> None:
-        if not exchange.control:
-            self._signals.update(self._of_exchange(exchange))
-        if not exchange.control and exchange.workload in self._workloads:
+        if exchange.control:
+            return
+        self._signals.update(self._of_exchange(exchange))
+        if exchange.workload in self._workloads:
             self._exchanges.append(exchange)
 
     def _seconds_in_flight(self) -> float:
