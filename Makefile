@@ -9,7 +9,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 install: $(INSTALLED)
 
-.venv/installed: setup.cfg constraints.txt requirements/*.txt
+.venv/installed: setup.cfg setup.py constraints.txt requirements/*.txt repro/engine/kernels/cpu/*.[ch]
 	python3 -m venv .venv
 	.venv/bin/python -m pip install --quiet -c constraints.txt -e '.[dev]'
 	touch $@

@@ -41,9 +41,9 @@ def run(tmp_path):
     elsewhere.mkdir()
     for name in ("analysis", "monitors", "workloads"):
         (elsewhere / f"{name}.py").write_text("raise SystemExit('a stranger was imported')")
-    variables = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
 
     def run(*words, program="repro"):
+        variables = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
         command = [environment / "bin" / program, *map(str, words)]
         return subprocess.run(command, cwd=elsewhere, env=variables, capture_output=True, text=True)
 
@@ -81,14 +81,16 @@ def test_an_install_soaks_its_own_engine_and_explains(source, run, tmp_path, way
         pip(run, "wheel", "--no-deps", "--wheel-dir", tmp_path, source)
         (what,) = tmp_path.glob("*.whl")
     install(run, what)
-    assert str(tmp_path) in run("-c", "import repro; print(repro)", program="python").stdout
+    code = "from repro.engine.kernels import cpu; print(cpu)"
+    assert str(tmp_path) in run("-c", code, program="python").stdout
     assert soaked(run, tmp_path / "faulty", "--defect", "unbounded-state-copy") == (1, ["crash"])
     assert soaked(run, tmp_path / "healthy", "--workload", "revisit") == (0, [])
     assert explains(run, tmp_path / "explained")
 
 
-def test_the_harness_alone_does_all_but_start_the_engine(source, run, tmp_path):
+def test_the_harness_alone_does_all_but_start_the_engine(source, run, tmp_path, monkeypatch):
     install(run, "--requirement", source / "requirements/harness.txt")
+    monkeypatch.setenv("CC", "false")  # Nor does it need a C compiler.
     install(run, "--no-deps", source)
     out = tmp_path / "explained"
     assert "No module named 'torch'" in run("-c", "import torch", program="python").stderr

@@ -1,10 +1,12 @@
 """Device code.
 
-Each Triton kernel in `gpu` has a plain fp32 PyTorch kernel of the same name in `reference`, which
-documents it, checks it in tests, and replaces it on a CPU.
+Each Triton kernel in `gpu` and each C kernel in `cpu` has a plain fp32 PyTorch kernel of the same
+name in `reference`, which documents it and checks it in tests.
 """
 
+import logging
 from collections.abc import Callable
+from functools import cache
 from typing import Protocol
 
 from torch import Tensor
@@ -31,10 +33,19 @@ class Kernels(Protocol):
     pick: Callable[..., Tensor]
 
 
+@cache
 def kernels_for(device: str) -> Kernels:
-    if device == "cpu":
-        return reference
-    # The import is late because Triton is slow to import, and exists only on Linux.
-    from repro.engine.kernels import gpu
+    if device != "cpu":
+        # The import is late because Triton is slow to import, and exists only on Linux.
+        from repro.engine.kernels import gpu
 
-    return gpu
+        return gpu
+    try:
+        from repro.engine.kernels import cpu
+    except OSError:
+        logging.getLogger(__name__).info(
+            "The CPU kernels were not compiled, so PyTorch's slower ones run in their place. "
+            "To get them, install repro again where there is a C compiler."
+        )
+        return reference
+    return cpu

@@ -1,5 +1,9 @@
+from importlib import import_module
+
 import pytest
 import torch
+
+from repro.engine.kernels import reference
 
 
 @pytest.fixture
@@ -7,11 +11,21 @@ def gpu():
     return pytest.importorskip("repro.engine.kernels.gpu", reason="Triton is only built for Linux")
 
 
-@pytest.fixture(params=["reference", "gpu"])
-def either(request):
-    from repro.engine.kernels import reference
+@pytest.fixture
+def cpu(random):
+    if random.device != "cpu":
+        pytest.skip("the C kernels run only on a CPU")
+    return import_module("repro.engine.kernels.cpu")
 
-    return reference if request.param == "reference" else request.getfixturevalue("gpu")
+
+@pytest.fixture(params=["cpu", "gpu"])
+def fused(request):
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture(params=["reference", "cpu", "gpu"])
+def either(request):
+    return reference if request.param == "reference" else request.getfixturevalue(request.param)
 
 
 # The interpreter has no bf16 arithmetic.

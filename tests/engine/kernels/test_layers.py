@@ -7,7 +7,7 @@ from tests.engine.kernels.helpers import assert_close
 
 
 @pytest.mark.parametrize("kernel", ["norm", "add_norm", "gated", "rotate", "gates", "silu", "gate"])
-def test_kernel_agrees_with_its_reference(gpu, random, kernel):
+def test_kernel_agrees_with_its_reference(fused, random, kernel):
     """On slices of one wider projection, as the model passes them."""
     x, y = random(2, 3, 3, 100)[..., :96].chunk(2, dim=-1)
     weight, angles = random(48, wide=True), 1000 * random(2, 3, 6, wide=True)
@@ -20,7 +20,7 @@ def test_kernel_agrees_with_its_reference(gpu, random, kernel):
         "silu": ("gate", x, y, True),
         "gate": ("gate", x, y, False),
     }[kernel]
-    got, expected = getattr(gpu, name)(*arguments), getattr(reference, name)(*arguments)
+    got, expected = getattr(fused, name)(*arguments), getattr(reference, name)(*arguments)
     for ours, theirs in zip(got, expected, strict=True):
         assert_close(ours, theirs, random.dtype)
     if kernel == "gates":

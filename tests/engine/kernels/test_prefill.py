@@ -97,11 +97,11 @@ def dense_attention(q, cache, blocks, length):
     return mixers.causal_attention(q.float(), keys, values).to(q.dtype)
 
 
-@pytest.mark.parametrize("tokens", [1, 4])
-def test_decode_attention_agrees_with_dense_attention(either, random, tokens):
+@pytest.mark.parametrize(("tokens", "size"), [(1, 32), (4, 64)])
+def test_decode_attention_agrees_with_dense_attention(either, random, tokens, size):
     lengths, request_indices = [tokens, 17, 0, 130, 2100], [3, 1, 0, 4, 2]
     table = torch.randperm(700, generator=torch.Generator().manual_seed(0)).view(5, 140)
-    q, cache = random(5, tokens, 4, 32), random(700, 16, 2, 2, 32)
+    q, cache = random(5, tokens, 4, size), random(700, 16, 2, 2, size)
     expected = torch.zeros_like(q)
     for row in (0, 1, 3, 4):
         expected[row] = dense_attention(

@@ -72,10 +72,10 @@ def prepare(kernel, random, batch, tokens=WIDTH):
 @pytest.mark.parametrize("strided", [False, True])
 @pytest.mark.parametrize("tokens", [1, WIDTH])
 @pytest.mark.parametrize("kernel", KERNELS)
-def test_kernel_agrees_with_its_reference_and_fails_closed(gpu, random, kernel, tokens, strided):
+def test_kernel_agrees_with_its_reference_and_fails_closed(fused, random, kernel, tokens, strided):
     rows = make_rows(random.device, COUNTS, strided=strided)
     before, call = prepare(kernel, random, len(COUNTS), tokens)
-    (out, after), (expected, expected_after) = call(gpu, rows), call(reference, rows)
+    (out, after), (expected, expected_after) = call(fused, rows), call(reference, rows)
     assert_close(after, expected_after, random.dtype)
     valid = 4 if kernel == "mamba2" else 3
     if kernel == "copy":

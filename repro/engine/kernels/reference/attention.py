@@ -1,6 +1,5 @@
 """Causal attention over the paged cache [blocks, 16, 2, G, d], which already holds the new keys."""
 
-import warnings
 from collections.abc import Iterator
 
 import torch
@@ -13,10 +12,6 @@ from repro.engine.kernels.packed import Packed
 
 GROUP_TOKENS = 4096  # At most this many are gathered at once, so that they stay in a core's cache.
 GROUP_PADDING = 512  # This much padding costs about as much as one more group.
-# Up to this many queries for each KV head, reading the cache in place beats a gather.
-FEW_QUERIES = 4
-
-warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta")
 
 
 def attention_prefill(q: Tensor, cache: Tensor, block_table: Tensor, packed: Packed) -> Tensor:
@@ -44,36 +39,12 @@ def attention_step(
     blocks = block_table[:, : -(-sizes[0] // BLOCK_SIZE)].index_select(0, request_indices[order])
     folded, places = folded.index_select(0, order), torch.arange(sizes[0], device=q.device)
     out = torch.zeros_like(folded)
-    in_place = folded.shape[2] <= FEW_QUERIES and cache.is_cpu and cache.dtype == torch.float32
-    attend = _attend_in_place if in_place else _attend_gathered
-    for rows, longest in _similar_lengths(sizes, GROUP_TOKENS * (8 if in_place else 1)):
+    for rows, longest in _similar_lengths(sizes):
+        keys, values = (x.transpose(1, 2) for x in _gather(cache, blocks[rows], longest))
         seen = places[:longest] <= last_seen[rows]
-        out.index_copy_(0, order[rows], attend(folded[rows], cache, blocks[rows], seen))
+        read = F.scaled_dot_product_attention(folded[rows], keys, values, seen)
+        out.index_copy_(0, order[rows], read)
     return out.view(batch, groups, new, -1, size).transpose(1, 2).flatten(2, 3).to(q.dtype)
-
-
-def _attend_gathered(q: Tensor, cache: Tensor, blocks: Tensor, seen: Tensor) -> Tensor:
-    """q [B, G, n, d], and which positions each of the n sees, [B, 1, n, length]."""
-    keys, values = (x.transpose(1, 2) for x in _gather(cache, blocks, seen.shape[-1]))
-    return F.scaled_dot_product_attention(q, keys, values, seen)
-
-
-def _attend_in_place(q: Tensor, cache: Tensor, blocks: Tensor, seen: Tensor) -> Tensor:
-    """Computes the same as two sparse products with the whole cache, which copy none of it."""
-    (batch, groups, queries, size), length = q.shape, seen.shape[-1]
-    cells = blocks[:, : -(-length // BLOCK_SIZE), None] * BLOCK_SIZE + torch.arange(BLOCK_SIZE)
-    keys = cells.view(batch, 1, 1, -1)[..., :length] * (2 * groups)
-    keys = (keys + torch.arange(groups).view(-1, 1, 1).expand(-1, queries, 1)).flatten()
-    vectors, starts = cache.view(-1, size), torch.arange(0, len(keys) + 1, length)
-    shape = (len(starts) - 1, len(vectors))
-    hidden = torch.where(seen, 0, -torch.inf).expand(-1, groups, -1, -1).flatten()
-    wanted = torch.sparse_csr_tensor(starts, keys, hidden, shape, check_invariants=False)
-    scores = torch.sparse.sampled_addmm(wanted, q.view(-1, size), vectors.t(), alpha=size**-0.5)
-    weights = scores.values().view(-1, length).softmax(-1).flatten()
-    read = F.embedding_bag(
-        keys, vectors[groups:], starts[:-1], mode="sum", per_sample_weights=weights
-    )
-    return read.view(q.shape)
 
 
 def _gather(cache: Tensor, blocks: Tensor, length: int) -> tuple[Tensor, Tensor]:
@@ -83,12 +54,12 @@ def _gather(cache: Tensor, blocks: Tensor, length: int) -> tuple[Tensor, Tensor]
     return both[:, :, 0], both[:, :, 1]
 
 
-def _similar_lengths(falling: list[int], most: int) -> Iterator[tuple[slice, int]]:
+def _similar_lengths(falling: list[int]) -> Iterator[tuple[slice, int]]:
     """Groups rows of similar length. Padding all rows to the longest would cost far more."""
     first = padding = 0
     for row, length in enumerate([*filter(None, falling), 0]):
         padding += falling[first] - length
-        full = padding > GROUP_PADDING or (row - first) * falling[first] > most
+        full = padding > GROUP_PADDING or (row - first) * falling[first] > GROUP_TOKENS
         if row > first and (full or not length):
             yield slice(first, row), falling[first]
             first, padding = row, 0
