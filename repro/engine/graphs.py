@@ -1,5 +1,6 @@
 """CUDA graphs of the decode step, one set for each batch size, and the warm-up before them."""
 
+import gc
 from collections.abc import Callable
 from functools import partial
 
@@ -63,6 +64,8 @@ class Graphs:
         ]
 
     def _capture(self, sizes: list[int]) -> None:
+        # Destroying a graph spoils a capture, so an earlier engine's must not be collected in one.
+        gc.collect()
         pool, side = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
         side.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(side):
