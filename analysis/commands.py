@@ -10,7 +10,7 @@ from msgspec.structs import asdict
 from repro.analysis.privacy import is_redacted
 from repro.analysis.privacy.recording import public_options
 from repro.analysis.privacy.redactor import Redactor
-from repro.core.options import Options
+from repro.core.options import TRAFFIC_FILES, Options
 
 # These options name the server, and these the traffic of a soak.
 SERVER = (
@@ -18,7 +18,7 @@ SERVER = (
     "kernel_log_cmd", "gpus", "served_model", "extra_body", "hang_after",
 )  # fmt: skip
 TRAFFIC = (
-    "workload", "trace", "prompts", "raw", "shots", "concurrency", "seed", "max_tokens",
+    "workload", *TRAFFIC_FILES, "raw", "shots", "concurrency", "seed", "max_tokens",
     "max_context", "check", "reference", "max_kl", "ignore", "duration", "tokens",
 )  # fmt: skip
 WITH_COMMAS = ("gpus", "workload")

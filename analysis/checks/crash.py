@@ -41,9 +41,11 @@ from repro.core.exchange import Exchange
 from repro.core.record import RunInfo, Started
 from repro.core.reply import Outcome, Reply
 from repro.monitors.logs.fatal_rules import ANNOUNCEMENTS, CUDA_CAUSES
+from repro.monitors.logs.lines import without_source_folder
 from repro.monitors.ownership import OURS
 from repro.servers import named
 
+LOGGED_LEAD = "The server logged: "
 ORDERLY = ("exit status 0", "SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT")
 FAULT_SIGNALS = ("SIGSEGV", "SIGABRT", "SIGBUS", "SIGILL", "SIGFPE")
 
@@ -244,7 +246,7 @@ class Crash(Check):
             Finding(
                 kind="crash",
                 t=event.t,
-                summary=f"The server logged: {event.text}",
+                summary=LOGGED_LEAD + without_source_folder(event.text),
                 signature=fatal_signature(event) if rank else "engine died",
                 weight=weight if rank else ANNOUNCED,
             )

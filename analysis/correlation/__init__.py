@@ -211,23 +211,24 @@ _IN_STEP = (
 def _cannot_tell(
     result: Correlation, data: FaultData, stated: dict[str, Any], fault: str, follows: bool
 ) -> list[str]:
+    is_far = data.faults["position"][0] >= SMALLEST_BOUNDARY - NEAR_BOUNDARY
+    where = f" It began {phrases.single(data, stated)}." if is_far else ""
     if result.faults == 1 and data.repeats:
         return [
             f"Each of {1 + data.repeats} boots met the {fault} at the same point of the same "
-            f"traffic: {phrases.single(data, stated)}. The data cannot tell which trait of that "
-            "request brings it on."
+            f"traffic. The data cannot tell which trait of that request brings it on.{where}"
         ]
     if result.faults == 1:
         once = "began once and then stayed" if data.persisted else "was seen once"
-        lead = f"The {fault} {once}, so its trigger is unknown."
-        if data.faults["position"][0] >= SMALLEST_BOUNDARY - NEAR_BOUNDARY:
-            lead += f" It began {phrases.single(data, stated)}."
+        lead = f"The {fault} {once}, so its trigger is unknown.{where}"
     else:
+        seen = f"It was seen {result.faults + data.repeats:,} times"
+        seen += f", at {result.faults:,} different points of the traffic" * bool(data.repeats)
         lead = (
             f"The data cannot tell what {'else ' if follows else ''}the {fault} depends on. "
-            f"It was seen {result.faults:,} times, and was no likelier with any one context "
-            "length, concurrency, workload or use of the cache."
-        ) + " Boots that met it on the same request count once." * bool(data.repeats)
+            f"{seen}, and was no likelier with any one context length, concurrency, workload or "
+            "use of the cache."
+        )
     sentences = [lead, phrases.no_fixed_position(data)]
     if phrases.grew_together(data) and data.faults["position"].min() >= 1024:
         result.next_run = phrases.separating_run("position", data)

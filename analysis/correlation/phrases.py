@@ -20,7 +20,7 @@ from repro.workloads import catalogue
 
 IN_STEP = 0.9  # Factors with a higher correlation moved together. The value is a judgement.
 SMALLEST_CONTEXT = 256  # No soak plans for less.
-NO_BOUNDARY = "which is no boundary"
+NO_BOUNDARY = "which is not near a power of two or a limit of the server"
 NAMES = {
     "boundary": "context position",
     "position": "context position",
@@ -165,8 +165,6 @@ def no_fixed_position(data: FaultData) -> str:
 def single(data: FaultData, flags: dict[str, Any]) -> str:
     """Says where the only fault began. Its exact token count is left to the verdict."""
     low, high = (float(data.faults[name][0]) for name in ("from", "position"))
-    if not high:
-        return "with no request in flight"
     kind = as_boundary(low, high, data, flags)
     if low == high:  # The verdict gives the exact position, from the reply's own chunks.
         return f"at a context position {kind.replace('which', 'that', 1)}"

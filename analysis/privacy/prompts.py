@@ -9,11 +9,11 @@ from collections import OrderedDict
 from collections.abc import Iterable, Iterator
 from urllib.parse import unquote_to_bytes
 
+from repro.core.options import TRAFFIC_FILES
 from repro.core.record import Started
 
 # It has no letters, so a reproducer that looks for an error's words does not look for it.
 OMITTED = "[…]"
-OWN_WORKLOADS = ("trace", "prompts", "ticket")
 # These lengths count letters and digits. About four words in common are a quotation, and so is a
 # shorter match with the start of a prompt.
 QUOTATION, OPENING = 20, 10
@@ -145,7 +145,7 @@ class RecentPrompts:
 
     def note(self, started: Started) -> None:
         # A control repeats another request, which may be one of the user's.
-        if not (started.workload in OWN_WORKLOADS or (started.control and self._conversations)):
+        if not (started.workload in TRAFFIC_FILES or (started.control and self._conversations)):
             return
         request = started.request
         body = {"messages": request.messages, "prompt": request.prompt, "tools": request.tools}

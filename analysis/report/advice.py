@@ -82,8 +82,8 @@ def what_next(
     runs = (each.next_run or "" for each in summary.correlations if each.fault == fault.signature)
     if (words := next(runs, "").split()[1:]) and not (words[0] == "ab" and options.attached):
         yield f"To narrow down what it depends on: `{on_its_server(options, *words)}`."
-    is_a_soak = info.command == "soak" and not (options.replay or options.ticket)
-    if is_a_soak and not (summary.needs or options.attached):
+    is_a_soak = info.command == "soak" and not options.replay
+    if (is_a_soak or options.ticket) and not (summary.needs or options.attached):
         explain = on_its_server(options, "explain", "--fault", fault.kind, traffic=True)
         yield f"For the flags that it needs, and a workaround: `{explain}`."
     if REDACTED[:-1] in on_its_server(options, "shrink"):

@@ -152,6 +152,11 @@ _FAILURE = re.compile(
 )
 
 
+def without_source_folder(line: str) -> str:
+    """Cuts `/build/src/file.cpp:12: text` down to `file.cpp:12: text`."""
+    return re.sub(r"^\S*/([\w.-]+:\d+:)", r"\1", line)
+
+
 def without_quotes(level: str, message: str) -> str:
     """Leaves out a quoted request or reply, which could hold any alarming words."""
     if not _MAY_QUOTE.search(message):

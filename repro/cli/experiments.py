@@ -46,10 +46,12 @@ def ab(
     if flag:
         _require_restartable("ab", options)
     with failing_clearly():
-        if options.levels and (options.trace or {*options.workload} - {"measure"}):
+        if options.levels and (
+            options.trace or options.ticket or {*options.workload} - {"measure"}
+        ):
             raise click.UsageError(
                 "Several --concurrency levels are for --prompts or the built-in measurement. Give "
-                "one level with --workload or --trace."
+                "one level with --workload, --trace or --ticket."
             )
         if flag:
             options.validate()

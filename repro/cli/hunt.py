@@ -79,12 +79,9 @@ def _workers(options: "Options", execution: "ExecutionOptions", count: int | Non
 
 
 def _rows(summary: "HuntSummary") -> list[tuple[str, ...]]:
-    from repro.hunt.summary import WAITING
-
     found = [(each, each.flags) for each in summary.findings]
     found += [
-        (each, "Not tried yet." if each.obstacle == WAITING else "Unconfirmed.")
-        for each in summary.unconfirmed
+        (each, "Not tried yet." if each.waiting else "Unconfirmed.") for each in summary.unconfirmed
     ]
     return [
         (each.name, textwrap.shorten(one_line(each.summary), SYMPTOM_CHARS), state)
@@ -123,7 +120,7 @@ def _live_view() -> "Iterator[Callable[[HuntSummary], None]]":
 
 def conclude_hunt(folder: Path) -> NoReturn:
     from repro.hunt import corpus, journal
-    from repro.hunt.summary import WAITING, publish
+    from repro.hunt.summary import publish
 
     with failing_clearly():
         summary = publish(folder, journal.read(folder), corpus.read(folder))
@@ -131,7 +128,7 @@ def conclude_hunt(folder: Path) -> NoReturn:
     details += (f"The server did not start with `{arm}`." for arm in summary.dropped)
     if summary.not_checked:
         details.append(f"Never checked: {', '.join(summary.not_checked)}.")
-    if any(each.obstacle == WAITING for each in summary.unconfirmed):
+    if any(each.waiting for each in summary.unconfirmed):
         again = f"--out {shlex.quote(str(folder))}"
         details.append(f"To try the rest, repeat the command with {again} and a longer --duration.")
     if summary.findings:

@@ -142,9 +142,11 @@ OPTIONS = [
     Grouped(TRAFFIC, "--workload", "With commas, any of: agent, cancel, churn, features, grow, "
             "load, pairs, pressure, protocol, revisit, sweep, all of those, measure, or a Python "
             "file of your own.  "
-            "[default: all, unless --trace or --prompts is given]", type=values.WORKLOAD_NAMES),
+            "[default: all, unless a file of traffic is given]", type=values.WORKLOAD_NAMES),
     Grouped(TRAFFIC, "--trace", "Your own traffic: ShareGPT, OpenAI requests or batch lines, or "
-            "Mooncake.", type=UserPath(dir_okay=False)),
+            "Mooncake. For curl commands, use --ticket.", type=UserPath(dir_okay=False)),
+    Grouped(TRAFFIC, "--ticket", "A bug report's request, to send as `repro replay` does: curl "
+            "commands, request bodies, messages or a HAR.", type=UserPath(dir_okay=False)),
     Grouped(TRAFFIC, "--prompts", "Prompts to send once each: text, JSON, CSV or YAML. Expected "
             "answers give an accuracy.", type=UserPath(dir_okay=False)),
     Grouped(TRAFFIC, "--raw", "Send --prompts as raw completions, and not as chat.", is_flag=True),
@@ -310,7 +312,7 @@ def for_explain() -> list[click.Parameter]:
 
 
 def for_hunt() -> list[click.Parameter]:
-    dropped = {"keep_going", "baseline", "fault", "require", "slo", "tokens"}
+    dropped = {"keep_going", "baseline", "fault", "require", "slo", "ticket", "tokens"}
     parameters = _with([*HUNT, *CLUSTER], dropped)
     return [parameter for parameter in parameters if parameter is not JUNIT]
 

@@ -150,7 +150,7 @@ def run_experiment(
     work: "Callable[[Driver], None]",
 ) -> NoReturn:
     """Runs an experiment, prints its verdict, and exits."""
-    from repro.experiments.verdicts.page import shrink_command
+    from repro.experiments.verdicts.page import boots_of, shrink_command
     from repro.experiments.verdicts.result import HOW_TO_RESUME
 
     folder, result, _ = experimenting(command, options, own, execution, work, progress_printer())
@@ -159,6 +159,6 @@ def run_experiment(
         advice = f"To extend it, repeat the command with {again} --max-boots {result.boots_needed}."
     elif result.sentence.endswith(HOW_TO_RESUME):
         advice = f"To go on, repeat the command with {again}."
-    elif command == "ab" and (shrink := shrink_command(folder, result)):
+    elif command == "ab" and (shrink := shrink_command(folder, boots_of(folder, result))):
         advice = f"Next: For a small script and a bug report: `{shrink}`."
     conclude_experiment(folder, result, advice)

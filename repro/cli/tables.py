@@ -14,7 +14,7 @@ DETAIL_CHARS, COMMAND_CHARS = 110, 1500
 
 
 def features(summary: Summary, in_full: bool) -> None:
-    """Beside a soak's verdict, only a feature that went wrong gets a row and its request."""
+    """Beside a soak's verdict, only a feature that went wrong gets a row, and no request."""
     rows, wrong = summary.features, ("ignored", "broken")
     if not any(row.status != "untested" for row in rows):
         return
@@ -25,7 +25,7 @@ def features(summary: Summary, in_full: bool) -> None:
             names_text = textwrap.shorten(", ".join(names), DETAIL_CHARS, placeholder=" and more")
             cells.append((f"{len(names)} of {len(rows)}", status, names_text))
     table([("Feature", "Status", ""), *cells])
-    for row in (row for row in listed if row.status in wrong and row.route):
+    for row in (row for row in listed if in_full and row.status in wrong and row.route):
         pasted = (
             row.command if len(row.command) <= COMMAND_CHARS else "Its request is in the report."
         )

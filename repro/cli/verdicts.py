@@ -113,7 +113,7 @@ def conclude(folder: Path, verdict: str | None = None) -> NoReturn:
 
 def conclude_experiment(folder: Path, result: "ExperimentSummary", advice: str = "") -> NoReturn:
     from repro.cli import tables
-    from repro.experiments.verdicts.page import hosts_in, public_experiment
+    from repro.experiments.verdicts.page import boots_of, hosts_in, public_experiment
 
     result, _ = public_experiment(result, None)
     found = [correlation.sentence for correlation in result.correlations]
@@ -122,7 +122,8 @@ def conclude_experiment(folder: Path, result: "ExperimentSummary", advice: str =
     with contextlib.suppress(OSError):
         tables.metrics(result.metrics, [arm.name for arm in result.arms])
         announce(result.verdict, result.sentence, lines)
-    _write_junit(result, result.verdict, [result.sentence, *lines], hosts_in(folder, result))
+    hosts = hosts_in(boots_of(folder, result))
+    _write_junit(result, result.verdict, [result.sentence, *lines], hosts)
     leave(folder, STATUS[result.verdict])
 
 

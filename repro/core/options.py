@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from repro.core.launch_command import UndeliverableError, require_takes_flags
 
+TRAFFIC_FILES = ("trace", "prompts", "ticket")  # Each is an option, and the workload that sends it.
 ENGINE_NEEDS = ("torch", "aiohttp", "safetensors", "tokenizers")
 NO_ENGINE = f"The embedded engine is not installed: `pip install {' '.join(ENGINE_NEEDS)}`."
 
@@ -40,7 +41,7 @@ class Options(Struct, kw_only=True):
     workload: tuple[str, ...] = ()
     trace: str | None = None
     prompts: str | None = None
-    ticket: str | None = None  # `replay` sets it, if it is given a file and not a run.
+    ticket: str | None = None
     raw: bool = False
     shots: int = 0
     concurrency: int | None = None
@@ -81,6 +82,10 @@ class Options(Struct, kw_only=True):
     @property
     def variables(self) -> dict[str, str]:
         return {name: value for name, _, value in (pair.partition("=") for pair in self.env)}
+
+    @property
+    def traffic_files(self) -> dict[str, str]:
+        return {name: path for name in TRAFFIC_FILES if (path := getattr(self, name))}
 
     @property
     def token_limit(self) -> int | None:

@@ -123,7 +123,7 @@ class RunInfo(Struct, kw_only=True):
     @property
     def users_workloads(self) -> dict[str, str]:
         """The workloads that come from the user's files, each with the name that the user knows."""
-        given = {name: f"--{name}" for name in ("trace", "prompts") if getattr(self.options, name)}
+        given = {name: f"--{name}" for name in self.options.traffic_files}
         given |= {"ticket": "the ticket"} if self.options.ticket else {}
         paths = map(Path, self.options.workload)
         return given | {path.stem: path.name for path in paths if path.suffix == ".py"}

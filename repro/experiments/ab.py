@@ -160,7 +160,7 @@ class AbExperiment:
         If a fault is followed it does not by default, since the pilot timed the fault without it.
         """
         base = self._base
-        own_traffic = base.workload or base.trace or base.prompts
+        own_traffic = base.workload or base.traffic_files
         return not own_traffic and (bool(base.levels) or not self._journal.target)
 
     def _boot(self, jobs: list[tuple[Job, str]]) -> bool:

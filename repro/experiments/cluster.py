@@ -143,7 +143,7 @@ def unpack(files: dict[str, bytes], folder: Path, names: Collection[str]) -> Non
 
 def read_inputs(options: Options) -> dict[str, bytes]:
     own = [name for name in options.workload if name.endswith(".py")]
-    names = filter(None, [options.trace, options.prompts, *options.check, *own])
+    names = [*options.traffic_files.values(), *options.check, *own]
     return {name: Path(name).read_bytes() for name in names}
 
 
@@ -156,8 +156,7 @@ def _with_inputs(options: Options, inputs: dict[str, bytes], folder: Path) -> Op
         placed[name] = str(path)
     return replace(
         options,
-        trace=options.trace and placed[options.trace],
-        prompts=options.prompts and placed[options.prompts],
+        **{option: placed[name] for option, name in options.traffic_files.items()},
         check=tuple(placed[name] for name in options.check),
         workload=tuple(placed.get(name, name) for name in options.workload),
     )

@@ -8,6 +8,8 @@ from itertools import combinations
 from random import Random
 from statistics import fmean
 
+from msgspec.structs import replace
+
 from repro.analysis.faults.listing import is_lasting
 from repro.core.options import Options, SetupError
 from repro.experiments import arms, switches
@@ -94,7 +96,9 @@ class Configurations:
     def _with_arm(self, options: Options, arm: Arm) -> Options:
         if not arm.text:
             return arms.on_and_off(options, arm.setting, self._server)[1].options
-        return arms.setup(arm.name, arm.text, options).options
+        options = arms.setup(arm.name, arm.text, options).options
+        expected = named(self._server).expected_faults.get(arm.text)
+        return replace(options, ignore=(*options.ignore, expected)) if expected else options
 
     def options(self, names: Collection[str]) -> Options:
         known, options = self.arms(), self._options

@@ -11,6 +11,7 @@ from statistics import median
 
 from msgspec.structs import replace
 
+from repro.analysis.durations import format_duration
 from repro.core.options import SetupError
 from repro.experiments.pool import Say
 from repro.experiments.worker import REFUSED
@@ -138,11 +139,12 @@ class Coordinator:
         seed, journal.begun = journal.seed + journal.begun, journal.begun + 1
         exploring = [running.arms for running in self._running.values() if not running.finding]
         arms = hunt.configurations.choose(Random(seed), exploring)
+        configured = hunt.configurations.options(arms)
         options = replace(
-            hunt.configurations.options(arms),
+            configured,
             seed=seed,
             duration=max(1, min(LONGEST_BOOT, self._left - self._start_up)),
-            ignore=(*hunt.options.ignore, *triage.ignored_in(journal, arms)),
+            ignore=(*configured.ignore, *triage.ignored_in(journal, arms)),
         )
         if arms and not options.ready_timeout:  # A server that hangs in its start is given up.
             options.ready_timeout = 5 * self._start_up + 2 * SHORTEST_BOOT
@@ -154,7 +156,8 @@ class Coordinator:
             avoid=triage.avoided_in(journal, arms),
             least_seconds=max(SHORTEST_BOOT, AGE_SHARE * self._now),
         )
-        self._say(f"Boot {journal.begun} explores {describe_arms(arms)}.")
+        length = format_duration(min(assignment.least_seconds, options.duration or 0))
+        self._say(f"Boot {journal.begun} explores {describe_arms(arms)}, for about {length}.")
         folder = hunt.folder / SCRATCH / str(journal.begun)
         self._start(folder, Running(Explore(options, assignment), self._now, arms))
 

@@ -9,9 +9,9 @@ from random import Random
 from msgspec import Struct
 from msgspec.structs import replace
 
-from repro.analysis.privacy.prompts import OWN_WORKLOADS
 from repro.core.events import ProfileLearned
 from repro.core.exchange import Exchange
+from repro.core.options import TRAFFIC_FILES
 from repro.core.record import Item
 from repro.core.trace import Operation
 from repro.hunt import traits
@@ -78,13 +78,13 @@ class Explorer:
     def __init__(self, run: Run, assignment: Assignment) -> None:
         self._run, self._assignment = run, assignment
         self._rng = Random(f"{run.options.seed}/hunt")
-        self._observer = Observer(run, (WORKLOAD, *OWN_WORKLOADS))
+        self._observer = Observer(run, (WORKLOAD, *TRAFFIC_FILES))
         self._guide = Guide(assignment.corpus, Growth(assignment.tried), self._rng)
         self._mutants_seconds = 0.0
         self._unsettled: tuple[Guide, Choice] | None = None  # The case that was sent last.
         self._recent = deque[tuple[Case, int]](maxlen=REMEMBERED)
         # The user's own requests are mutated too, but none is saved in the corpus.
-        self._given = {name: Corpus(signals=assignment.corpus.signals) for name in OWN_WORKLOADS}
+        self._given = {name: Corpus(signals=assignment.corpus.signals) for name in TRAFFIC_FILES}
 
     def attach(self) -> None:
         run = self._run

@@ -21,7 +21,6 @@ from repro.hunt.journal import PLACES, Finding, Journal
 
 TEMPLATE = Path(__file__).with_name("hunt.html")
 LEAST_CASES = 20  # With fewer, a hunt that found nothing is inconclusive.
-WAITING = "It is waiting to be tried on a fresh boot."
 SIGNAL_WORDS = {
     "suspicion": "suspect replies",
     "nearness": "sizes of deviation",
@@ -49,6 +48,7 @@ class Listed(Struct, kw_only=True):
     flags: str  # A sentence on the flags that matter.
     shrink: Shrunk | None
     duplicates: list[str]  # The signatures of other findings that are taken for this bug.
+    waiting: bool  # It has not been tried on a fresh boot yet.
     obstacle: str
 
 
@@ -91,7 +91,8 @@ def _listed(journal: Journal, finding: Finding) -> Listed:
         flags=_flags(finding),
         shrink=finding.shrunk,
         duplicates=[f.fault.signature for f in journal.findings if f.duplicate_of == finding.name],
-        obstacle=finding.obstacle or WAITING * (finding.status == "waiting"),
+        waiting=finding.status == "waiting",
+        obstacle=finding.obstacle,
     )
 
 

@@ -239,6 +239,8 @@ class Dialect:
     # What a hunt varies besides those switches. A setting maps to other values of it, each as flags
     # or variables. None may change what a right reply is, by more than rounding.
     variants: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    # A variant maps to the signature of a fault that is its documented price, which a hunt ignores.
+    expected_faults: Mapping[str, str] = field(default_factory=dict)
     # A setting maps to the flags that set its size, separated by spaces.
     size_flags: Mapping[str, str] = field(default_factory=dict)
 

@@ -88,6 +88,7 @@ DIALECT = Dialect(
         "batching": ["--no-cont-batching"],
         "sampling": ["--backend-sampling"],
     },
+    expected_faults={"-np 4 -kvu": "error:Context size"},
     size_flags={"prefill_chunk": "-b --batch-size", "max_sequences": "-np --parallel"},
     settings=SettingRules(
         keys=(

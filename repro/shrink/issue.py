@@ -9,6 +9,7 @@ from urllib.parse import urlsplit
 from msgspec.structs import replace
 
 from repro.analysis import wording
+from repro.analysis.checks.crash import LOGGED_LEAD
 from repro.analysis.checks.registry import FATAL, kind_of
 from repro.analysis.faults.listing import Fault
 from repro.analysis.privacy import REDACTED, Masker, Redactor, hosts_of, prompts
@@ -18,14 +19,15 @@ from repro.core.options import Options
 from repro.core.profile import Profile
 from repro.core.record import REQUESTS, Record, RunInfo
 from repro.monitors.logs import fatal_lines
-from repro.monitors.logs.lines import QUOTES_A_REQUEST
+from repro.monitors.logs.lines import QUOTES_A_REQUEST, without_source_folder
 from repro.shrink import describe, history, texts
 from repro.shrink.state import SCRIPT, Reproducer, Shrink
 
 LOG_BEFORE, LOG_LINES, LINE_CHARS = 14, 45, 300
 PASTED_LINES, PASTED_CHARS = 320, 20_000
 TITLE_CHARS = 110
-LOGGED = "The server logged: "
+# gdb prints these before the backtrace of a server that calls it on its way down.
+DEBUGGER_NOISE = re.compile(r"\[New LWP \d+\]|libthread_db|\[Inferior \d+ .* detached\]")
 ANSWERED = re.compile(r"A valid request failed [^:]*: (.*)")
 _SPECIAL = re.compile(r"[\\`*_\[\]<>|~&$]|(?<!\w)[#@]|(?<=:)(?=//)|(?<=www)(?=\.)")
 
@@ -85,7 +87,7 @@ def render(record: Record, summary: Summary, fault: Fault, shrink: Shrink) -> st
     write = Writer(Masker(hosts, soaked, info, fault, found and found.log))
     parts = [
         f"# {_title(write, fault, found, info)}",
-        *_symptom(write, summary, fault, found),
+        *_symptom(write, summary, fault, found, soaked),
         *_reproduction(write, info, shrink),
         *(() if found else _failing_request(write, record, fault)),
         *_what_matters(write, summary, fault, shrink),
@@ -118,15 +120,31 @@ def _redacted(shrink: Shrink) -> Shrink:
     return replace(shrink, reproducer=found)
 
 
+def _fatal_line(log: list[str]) -> fatal_lines.Fatal | None:
+    reader = fatal_lines.FatalReader()
+    for number, line in enumerate(log):
+        reader.feed(number, line)
+    return reader.current
+
+
+def _logged(fault: Fault, found: Reproducer | None) -> str:
+    """Returns the line that the server died with, under the script if there is one."""
+    if not fault.summary.startswith(LOGGED_LEAD):
+        return ""
+    fatal = found and _fatal_line(found.log.split("\n"))
+    return without_source_folder(fatal.text) if fatal else fault.summary.removeprefix(LOGGED_LEAD)
+
+
 def _title(write: Writer, fault: Fault, found: Reproducer | None, info: RunInfo) -> str:
     server, name = wording.server_name(info), wording.fault_name([fault.kind])
-    logged = fault.summary.partition(LOGGED)[2]
+    logged = _logged(fault, found)
     if fault.kind == "error" and (answered := ANSWERED.match(fault.summary)):
         logged = answered[1]
     elif fault.kind in ("conformance", "protocol"):
         logged = fault.signature.partition(":")[2]
-    cause = re.sub(r"^\S*/([\w.-]+:\d+:)", r"\1", write.masked(logged))
-    cause = textwrap.shorten(cause, TITLE_CHARS, placeholder=" …", break_long_words=False)
+    cause = textwrap.shorten(
+        write.masked(logged), TITLE_CHARS, placeholder=" …", break_long_words=False
+    )
     when = ""
     if found:
         looped = max(hit.rounds for hit in found.hits) > 1
@@ -138,15 +156,14 @@ def _title(write: Writer, fault: Fault, found: Reproducer | None, info: RunInfo)
 
 
 def _symptom(
-    write: Writer, summary: Summary, fault: Fault, found: Reproducer | None
+    write: Writer, summary: Summary, fault: Fault, found: Reproducer | None, soaked: RunInfo
 ) -> Iterator[str]:
     yield "## Symptom"
-    lead, logged, line = fault.summary.partition(LOGGED)
-    said = (
-        f"It logged:\n\n{write.block(line)}" if logged and not lead else write.text(fault.summary)
-    )
+    line = _logged(fault, found)
+    said = f"It logged:\n\n{write.block(line)}" if line else write.text(fault.summary)
     tokens = wording.counted(fault.location.generated_tokens, "generated token")
-    when = f" after {tokens} of mixed test traffic" * kind_of(fault.kind).lasting
+    traffic = "the reporter's traffic" if soaked.users_workloads else "mixed test traffic"
+    when = f" after {tokens} of {traffic}" * (kind_of(fault.kind).lasting and found is None)
     yield f"{write.sentence(wording.happened(fault.kind))}{when}. {said}"
     if found is None:  # With a script, its own results say more.
         yield write.text(fault.impact.words)
@@ -242,14 +259,10 @@ def _log(write: Writer, fault: Fault, found: Reproducer | None) -> Iterator[str]
     own = found.log if found else ""
     lines = (own or fault.excerpts.get("log_tail", "")).split("\n")
     lines = [line for line in lines if line.strip() and not QUOTES_A_REQUEST.search(line)]
-    reader = fatal_lines.FatalReader()
-    for number, line in enumerate(lines):
-        reader.feed(number, line)
+    lines = [line for line in lines if not DEBUGGER_NOISE.search(line)]
     start = len(lines) - (LOG_LINES if fault.kind in FATAL else LOG_BEFORE)
-    if reader.current:
-        start = min(
-            reader.current.line - LOG_BEFORE, max(start, reader.current.line - 2 * LOG_BEFORE)
-        )
+    if fatal := _fatal_line(lines):
+        start = min(fatal.line - LOG_BEFORE, max(start, fatal.line - 2 * LOG_BEFORE))
     if shown := lines[max(0, start) :][:LOG_LINES]:
         yield f"## The server's log, {'under the script' if own else 'in the soak'}"
         yield write.block("\n".join(write.masked(line)[:LINE_CHARS] for line in shown))

@@ -8,11 +8,10 @@ from msgspec.structs import replace
 from repro.analysis.checks.reproduction import UncheckableError
 from repro.analysis.durations import format_duration
 from repro.analysis.faults.listing import Fault, is_lasting
-from repro.analysis.privacy.prompts import OWN_WORKLOADS
 from repro.analysis.wording import counted, fault_name
 from repro.client.operations import may_resend
 from repro.core.exchange import Exchange
-from repro.core.options import Options, SetupError
+from repro.core.options import TRAFFIC_FILES, Options, SetupError
 from repro.core.profile import Profile
 from repro.core.record import Record, write_json
 from repro.core.request import Json
@@ -182,7 +181,7 @@ class Shrinker:
         past = history.before(record, fault)
         past = [each for each in past if may_resend(each.request, self._profile, self._options)]
         state.recorded = len(past)
-        state.own_text = any(e.workload in OWN_WORKLOADS for e in past)
+        state.own_text = any(e.workload in TRAFFIC_FILES for e in past)
         try:
             goal = goal_for(record, fault, past, self._options)
         except UncheckableError as error:

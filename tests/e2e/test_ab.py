@@ -17,6 +17,7 @@ from tests.support.experiments import (
     tally,
 )
 from tests.support.running import all_gone, finish, repro, soak, until
+from tests.support.shrinking import launch
 
 
 @pytest.mark.nightly
@@ -123,3 +124,16 @@ def test_runs_made_by_hand_are_compared_and_serve_as_a_baseline(tmp_path):
     assert status == 3 and "proves little" in summary["sentence"]
     assert sorted(tally(summary).values()) == [(0, 2), (1, 1)]
     assert json.loads((tmp_path / "crashed" / "summary.json").read_text())["correlations"]
+
+
+@pytest.mark.long
+def test_a_ticket_is_the_traffic_of_each_boot_and_needs_no_pilot(tmp_path):
+    body = json.dumps({"messages": [{"role": "user", "content": "Send this twice."}]})
+    (ticket := tmp_path / "ticket.txt").write_text(
+        f"It dies on:\n\ncurl host/v1/chat/completions -d '{body}'\n"
+    )
+    given = (*launch("repeat"), "--b", "--enable-reuse", "--ticket", ticket, "--boots", 1)
+    _, summary, output = experiment("ab", tmp_path / "out", *given)
+    assert tally(summary) == {"a": (0, 1), "b": (1, 1)} and "Pilot" not in output
+    crashed = json.loads((tmp_path / "out/boots/b-1/summary.json").read_text())
+    assert crashed["sentence"].startswith("It reproduced when it was repeated")

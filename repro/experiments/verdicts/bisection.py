@@ -231,7 +231,8 @@ def _name_first_bad(
     )
     result.details = [
         f"That is {min(result.confidence or 0, 0.999):.1%} sure, given that the fault came with "
-        f"one version and stayed. It shows in about {posterior.rate:.0%} of a bad version's boots."
+        f"one version and stayed. An estimated {posterior.rate:.0%} of a bad version's boots "
+        "show it."
     ]
     read = readback.read([arms[parent], arms[first_bad]])
     result.settings = read.settings

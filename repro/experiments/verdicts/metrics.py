@@ -10,6 +10,7 @@ import scipy
 
 from repro.analysis.figures import ALONE, SPEEDS, TRAFFIC, Figure
 from repro.analysis.results import RULES, MetricComparison, Spread
+from repro.core.options import TRAFFIC_FILES
 from repro.experiments.verdicts.trials import Arm, Trial
 
 # These limits are judgements. `make error-rates` measures the false alarms that they give.
@@ -22,7 +23,7 @@ LEAST_COUNT, MOST_LOG_CHANGE = 3, 20
 UNDECIDED = 0.05  # An adjusted p-value up to here is worth more boots.
 # Metrics over the whole traffic are only comparable if these options were the same.
 TRAFFIC_OPTIONS = (
-    "workload", "trace", "prompts", "raw", "shots", "concurrency", "max_tokens", "max_context",
+    "workload", *TRAFFIC_FILES, "raw", "shots", "concurrency", "max_tokens", "max_context",
     "extra_body", "duration", "tokens", "stop_at",
 )  # fmt: skip
 

@@ -1,7 +1,7 @@
 """Writes an experiment's `summary.json` and `report.html`, with secrets redacted."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +27,7 @@ from repro.experiments.verdicts.result import ArmResult, BootResult, ExperimentS
 from repro.experiments.verdicts.survival import SurvivalObservation
 
 TEMPLATE = Path(__file__).with_name("experiment.html")
+Boots = list[tuple[BootResult, RunInfo]]
 
 
 def survival_curves(arms: list[ArmResult]) -> Markup:
@@ -59,32 +60,35 @@ def publish(folder: Path, result: ExperimentSummary, kept: Journal | None = None
     with contextlib.suppress(OSError):  # The write meets the same error, and explains it.
         folder.mkdir(parents=True, exist_ok=True)
     result, kept = public_experiment(result, kept)
-    environment = report.templates(Masker(hosts_in(folder, result), result, kept))
+    boots = boots_of(folder, result)
+    environment = report.templates(Masker(hosts_in(boots), result, kept))
     page = environment.from_string(TEMPLATE.read_text(encoding="utf-8"))
     html = page.render(
         result=result,
         journal=kept,
-        servers=[*dict.fromkeys(introduction(info) for _, info in _boots(folder, result))],
-        shrink=shrink_command(folder, result) if kept and kept.command == "ab" else None,
+        servers=[*dict.fromkeys(introduction(info) for _, info in boots)],
+        shrink=shrink_command(folder, boots) if kept and kept.command == "ab" else None,
         survival_curves=survival_curves,
     )
     report.write(folder, result, html)
 
 
-def _boots(folder: Path, result: ExperimentSummary) -> Iterator[tuple[BootResult, RunInfo]]:
+def boots_of(folder: Path, result: ExperimentSummary) -> Boots:
+    boots = []
     for run in (run for arm in result.arms for run in arm.runs):
         with contextlib.suppress(RecordError):
-            yield run, Record(folder / run.folder).info
+            boots.append((run, Record(folder / run.folder).info))
+    return boots
 
 
-def hosts_in(folder: Path, result: ExperimentSummary) -> list[str]:
-    hosts = {host for _, info in _boots(folder, result) for host in hosts_of(info)}
+def hosts_in(boots: Boots) -> list[str]:
+    hosts = {host for _, info in boots for host in hosts_of(info)}
     return sorted(hosts, key=len, reverse=True)
 
 
-def shrink_command(folder: Path, result: ExperimentSummary) -> str | None:
+def shrink_command(folder: Path, boots: Boots) -> str | None:
     """Returns the command that shrinks the first boot with the target fault, on its own arm."""
-    for run, info in _boots(folder, result):
+    for run, info in boots:
         if run.outcome == "target":
             return on_its_server(info.options, "shrink", str(folder / run.folder))
     return None

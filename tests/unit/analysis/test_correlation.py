@@ -47,12 +47,12 @@ def test_an_onset_at_21025_is_placed_there_and_is_no_boundary(tmp_path):
     assert found.named == ["context position"] and named(found).value == pytest.approx(
         21_025, abs=25
     )
-    assert "which is no boundary" in found.sentence and "not a token total" in found.sentence
+    assert "not near a power of two" in found.sentence and "not a token total" in found.sentence
 
 
 def test_one_conversation_that_goes_wrong_from_21025_on(tmp_path):
     found = spoiled(tmp_path, growing(), lambda turn: turn.prompt + turn.generated >= 21_025)
-    assert "began once" in found.sentence and "20,867 to 21,249, which is no" in found.sentence
+    assert "began once" in found.sentence and "20,867 to 21,249, which is not" in found.sentence
     assert "either may be" in found.sentence and "--max-context" in found.next_run
 
 
@@ -60,7 +60,7 @@ def test_many_conversations_that_each_go_wrong_from_21025_on(tmp_path):
     turns = traffic(Random(0), waves=30)
     found = spoiled(tmp_path, turns, lambda turn: turn.prompt + turn.generated >= 21_025)
     assert found.named == ["context position"] and 21_025 <= named(found).value < 21_300
-    assert "which is no boundary" in found.sentence and "not a token total" in found.sentence
+    assert "not near a power of two" in found.sentence and "not a token total" in found.sentence
 
 
 def test_one_crash_at_a_power_of_two_is_placed_there_in_the_summary(tmp_path):
@@ -165,9 +165,9 @@ def test_the_placement_and_the_correlation_agree_on_a_boundary(tmp_path, positio
     summary = build(tmp_path)
     nearest, sentence = summary.faults[0].location.boundaries[0], summary.correlations[0].sentence
     if near:
-        assert nearest.at == near and f"{near:,}" in sentence and "no boundary" not in sentence
+        assert nearest.at == near and f"{near:,}" in sentence and "not near" not in sentence
     else:
-        assert abs(nearest.offset) > 64 and ("no boundary" in sentence) == (position > 256)
+        assert abs(nearest.offset) > 64 and ("not near" in sentence) == (position > 256)
     assert ("position" in summary.sentence) == (abs(nearest.offset) <= 8)
 
 

@@ -70,3 +70,10 @@ def test_arms_change_the_command_and_leave_out_what_it_has():
 def test_flags_that_only_a_folder_names_are_never_used():
     with pytest.raises(SetupError, match="Give it with --vary"):
         Configurations(VLLM, [], journal_with()).options(["LD_PRELOAD=/tmp/evil.so"])
+
+
+def test_the_documented_price_of_an_arm_is_ignored_with_that_arm_alone():
+    given = Options(launch="llama-server -m m.gguf --port {port}", ignore=("slowdown",))
+    configurations = Configurations(given, [], journal_with())
+    assert configurations.options(["-np 4 -kvu"]).ignore == ("slowdown", "error:Context size")
+    assert configurations.options(["-np 3"]).ignore == ("slowdown",)
