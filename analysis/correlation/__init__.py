@@ -222,12 +222,10 @@ def _cannot_tell(
         once = "began once and then stayed" if data.persisted else "was seen once"
         lead = f"The {fault} {once}, so its trigger is unknown.{where}"
     else:
-        seen = f"It was seen {result.faults + data.repeats:,} times"
-        seen += f", at {result.faults:,} different points of the traffic" * bool(data.repeats)
         lead = (
             f"The data cannot tell what {'else ' if follows else ''}the {fault} depends on. "
-            f"{seen}, and was no likelier with any one context length, concurrency, workload or "
-            "use of the cache."
+            f"Its {result.faults:,} independent occurrences favour no context length, "
+            "concurrency, workload or use of the cache."
         )
     sentences = [lead, phrases.no_fixed_position(data)]
     if phrases.grew_together(data) and data.faults["position"].min() >= 1024:

@@ -148,6 +148,10 @@ def _details(summary: "Summary") -> Iterator[str]:
         yield f"Signature: {fault.signature}"
         found = (c for c in summary.correlations if c.fault == fault.signature)
         yield from (c.sentence for c in found if c.named or not (summary.shrink or summary.replay))
+    if rest := summary.faults[SHOWN_FAULTS:]:
+        yield f"The report also has: {'; '.join(fault.signature for fault in rest)}."
+    if any(fault.kind == "conformance" for fault in summary.faults):
+        yield "`conformance` is the mildest kind of fault. `--ignore conformance` sets it aside."
     if summary.baseline:
         yield from summary.baseline.details
     for fault in summary.ignored[:SHOWN_FAULTS]:

@@ -245,7 +245,7 @@ def _what_matters(write: Writer, summary: Summary, fault: Fault, shrink: Shrink)
             )
             for need in needs.features
         ]
-        traffic = "the script" if needs.by_script else "mixed traffic"
+        traffic = "the script" if needs.by_script else "the traffic that found it"
         yield f"Fresh boots under {traffic}, with one thing changed at a time:"
         yield write.table([("Server", "Boots with the fault", "Finding"), *rows])
     else:

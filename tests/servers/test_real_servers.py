@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 from pathlib import Path
 
@@ -140,7 +141,9 @@ def test_explain_hands_over_a_script_that_kills_9222_and_passes_on_8646(tmp_path
     status, summary, _ = experiment("explain", tmp_path, *target, timeout=FIRST_USE)
     assert (status, summary["shrink"]["faulted"]) == (1, 5) and summary["shrink"]["requests"] <= 3
     assert "does not occur with `--no-cache-prompt`" in summary["workaround"]
-    assert "failed to remove sequence" in (tmp_path / "issue.md").read_text()
+    issue = (tmp_path / "issue.md").read_text()
+    (fatal,) = re.findall(r"^# .*`(common.cpp:\d+: failed to remove sequence .*)`", issue)
+    assert fatal in issue.partition("log, under the script")[2] and "New LWP" not in issue
     for build, expected in (("9222", 1), ("8646", 0)):
         variables = os.environ | {"LLAMA_MODEL": "hybrid", "LLAMA_BUILD": build}
         with started(HERE / "llama-server.sh", port := free_port(), env=variables) as server:

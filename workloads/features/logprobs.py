@@ -64,8 +64,10 @@ def has_real_logprobs(body: Json, reply: Reply) -> str | None:
     asked = body.get("top_logprobs") if body["logprobs"] is True else body["logprobs"]
     unedited = not any(name in body for name in TEXT_EDITING) and not reply.reasoned
     unedited &= not repeats_its_input(body)
+    # A usage that leaves out some of several choices is a fault of its own.
+    counted = None if reply.other_choices else reply.completion_tokens
     for choice in reply.choices:
-        wrong = fault_in_entries(choice, bool(asked), reply.completion_tokens)
+        wrong = fault_in_entries(choice, bool(asked), counted)
         if wrong := wrong or (unspelled(choice, reply.completion_tokens) if unedited else ""):
             return wrong
     return ""
