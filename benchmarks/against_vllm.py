@@ -4,33 +4,20 @@ Usage: python -m benchmarks.against_vllm MODEL URL [ENGINE FLAGS]
 Start vLLM first, in bf16, with as many draft tokens as the engine gets.
 """
 
-import asyncio
 import statistics
 import sys
 from pathlib import Path
 
 import uvloop
 
-from benchmarks.client import complete, serving, session, token_ids
-from benchmarks.serving import CHECKED_TOKENS, acceptance, http_rate, make_prompts
+from benchmarks.client import serving
+from benchmarks.serving import acceptance, first_logprobs, http_rate, make_prompts
 from benchmarks.targets import Targets
 
 STREAMS, ROUNDS = (1, 8, 32), 3
 FLAGS = ["--dtype", "bfloat16", "--max-num-seqs", 32, "--max-model-len", 8192]
 # On random weights two correct bf16 kernels are about 0.1 apart, and wrong logits are over 2.
 TOLERANCE = 0.35
-
-
-async def first_logprobs(url: str, batch: list[list[int]]) -> list[list[tuple[int, float]]]:
-    async with session() as client:
-        options = {"max_tokens": CHECKED_TOKENS, "logprobs": 0, "ignore_eos": True}
-        replies = await asyncio.gather(*(complete(client, url, p, **options) for p in batch))
-    logprobs = (
-        [p for c in r if c["logprobs"] for p in c["logprobs"]["token_logprobs"]] for r in replies
-    )
-    return [
-        list(zip(token_ids(r), ps, strict=True)) for r, ps in zip(replies, logprobs, strict=True)
-    ]
 
 
 def check(urls: dict[str, str], batch: list[list[int]]) -> None:

@@ -79,14 +79,25 @@ async def http_rate(url: str, batch: list[list[int]], label: str) -> float:
         return tokens / (time.perf_counter() - started)
 
 
-async def check(url: str, model: Any, batch: list[list[int]]) -> None:
-    """In a full batch, each greedy token and its logprob must be the ones transformers gives."""
+async def first_logprobs(url: str, batch: list[list[int]]) -> list[list[tuple[int, float]]]:
+    """Returns the first tokens of each greedy reply, with their logprobs."""
     async with session() as client:
         options = {"max_tokens": CHECKED_TOKENS, "logprobs": 0, "ignore_eos": True}
         replies = await asyncio.gather(*(complete(client, url, p, **options) for p in batch))
-    prompts_, replies = batch[-CHECKED_ROWS:], replies[-CHECKED_ROWS:]
-    rows = [prompt + token_ids(reply) for prompt, reply in zip(prompts_, replies, strict=True)]
-    ours = torch.tensor([[p for c in r for p in c["logprobs"]["token_logprobs"]] for r in replies])
+    logprobs = (
+        [p for c in r if c["logprobs"] for p in c["logprobs"]["token_logprobs"]] for r in replies
+    )
+    return [
+        list(zip(token_ids(r), ps, strict=True)) for r, ps in zip(replies, logprobs, strict=True)
+    ]
+
+
+async def check(url: str, model: Any, batch: list[list[int]]) -> None:
+    """In a full batch, each greedy token and its logprob must be the ones transformers gives."""
+    replies = (await first_logprobs(url, batch))[-CHECKED_ROWS:]
+    pairs = zip(batch[-CHECKED_ROWS:], replies, strict=True)
+    rows = [[*prompt, *(token for token, _ in reply)] for prompt, reply in pairs]
+    ours = torch.tensor([[logprob for _, logprob in reply] for reply in replies])
     given = torch.tensor(rows, device=model.device)
     theirs = model(given).logits[:, PROMPT_TOKENS - 1 : -1].float().log_softmax(-1)
     drawn = theirs.gather(2, given[:, PROMPT_TOKENS:, None])[..., 0]

@@ -2,7 +2,7 @@
 
 import pytest
 
-from repro.core.reply import Choice, Reply
+from repro.core.reply import Choice, Outcome, Reply
 from repro.workloads.features.logprobs import fault_in_entries, has_real_logprobs
 
 
@@ -16,7 +16,8 @@ def test_a_usage_that_counts_one_of_several_choices_is_not_held_against_the_logp
     def entries(count):
         return {"text": "a" * count, "tokens": ["a"] * count, "logprobs": [-1.0] * count}
 
-    body, ended = {"logprobs": True}, {"finish_reason": "stop", "completion_tokens": 3}
+    body = {"logprobs": True}
+    ended = {"outcome": Outcome.COMPLETED, "finish_reason": "stop", "completion_tokens": 3}
     assert (
         has_real_logprobs(body, Reply(**entries(9), **ended)) == "There are 9 logprobs for 3 tokens"
     )
