@@ -2,6 +2,7 @@
 
 from ctypes import CDLL, c_float, c_int64, c_void_p
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,8 +10,8 @@ from torch import Tensor
 from repro.engine.kernels import reference
 from repro.engine.kernels.lookup import Rows
 
-_LIBRARY = CDLL(Path(__file__).with_name("_compiled.abi3.so"))
-_SCALARS = {int: c_int64, float: c_float}
+_LIBRARY = CDLL(str(Path(__file__).with_name("_compiled.abi3.so")))
+_SCALARS: dict[type, Any] = {int: c_int64, float: c_float}
 
 
 def _call(kernel: str, *arguments: Tensor | float) -> None:
@@ -78,7 +79,8 @@ def attention_step(
         return reference.attention_step(q, cache, block_table, request_indices, lengths)
     assert cache.is_contiguous() and block_table.is_contiguous()
     out = torch.zeros(q.shape)
-    paged = (cache, cache.shape[0], cache.shape[3], block_table, *block_table.shape)
+    requests, columns = block_table.shape
+    paged = (cache, cache.shape[0], cache.shape[3], block_table, requests, columns)
     rows = (request_indices.contiguous(), lengths.contiguous())
     _call("attention_step", out, *_dense(q), *q.shape, *paged, *rows)
     return out.to(q.dtype)
