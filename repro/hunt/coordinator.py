@@ -76,6 +76,8 @@ class Coordinator:
 
     def run(self) -> None:
         shutil.rmtree(self._hunt.folder / SCRATCH, ignore_errors=True)
+        shortest, longest = map(format_duration, (SHORTEST_BOOT, LONGEST_BOOT))
+        self._say(f"A boot lasts {shortest} to {longest}, and its findings are told at its end.")
         saved = served = -float(SAVE_SECONDS)
         while not self._interrupted:
             while len(self._running) < self._workers.width and self._start_next():
@@ -156,8 +158,7 @@ class Coordinator:
             avoid=triage.avoided_in(journal, arms),
             least_seconds=max(SHORTEST_BOOT, AGE_SHARE * self._now),
         )
-        length = format_duration(min(assignment.least_seconds, options.duration or 0))
-        self._say(f"Boot {journal.begun} explores {describe_arms(arms)}, for about {length}.")
+        self._say(f"Boot {journal.begun} explores {describe_arms(arms)}.")
         folder = hunt.folder / SCRATCH / str(journal.begun)
         self._start(folder, Running(Explore(options, assignment), self._now, arms))
 

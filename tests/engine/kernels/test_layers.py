@@ -48,7 +48,9 @@ def test_pick_never_leaves_the_vocabulary_or_takes_a_masked_token(either, random
 
 
 @pytest.mark.parametrize("rows", [1, 8, 9, 64])
-def test_a_product_is_the_same_whichever_library_takes_it(rows):
+def test_a_product_is_the_same_whichever_library_takes_it(rows, monkeypatch):
+    available = torch.backends.mkldnn.is_available()
+    monkeypatch.setattr("repro.engine.kernels.linear.PREFERS_ONEDNN", available)
     generator = torch.Generator().manual_seed(0)
     x, weight = (
         torch.randn(rows, 1, 96, generator=generator),
