@@ -74,7 +74,9 @@ class Intake:
             journal.introduction = summary.server
             journal.has_gpu = bool(info.hardware.get("gpus"))
         journal.passed |= {check.name for check in summary.checks if check.verdict != "unknown"}
-        journal.unknown |= {c.name: c.reason for c in summary.checks if c.verdict == "unknown"}
+        # The first reason is kept, since the last boot may be too short to give a telling one.
+        reasons = {c.name: c.reason for c in summary.checks if c.verdict == "unknown"}
+        journal.unknown = reasons | journal.unknown
 
     def _failed_boot(self, boot: Boot, record: Record, summary: Summary) -> None:
         boot.ready, boot.said = False, last_words(record) or summary.sentence
