@@ -230,6 +230,7 @@ class ForeignTrafficDetector:
         sure = exchange.completed and reply.completion_tokens and choices == 1
         self._ours += (reply.generated if sure else choices * (request.max_tokens or 4096)) + 4
         if exchange.alone and (now := exchange.after.get("generated_tokens")) is not None:
+            others = False
             if self._counter is not None:
                 others = now - self._counter - self._ours > STRAY_TOKENS
                 busy = (
@@ -239,7 +240,9 @@ class ForeignTrafficDetector:
                 seen = others or (busy and beside)
                 self._sightings = min(4, self._sightings + 2) if seen else self._sightings - 1
                 self._sightings = max(0, self._sightings)
-            self._counter, self._ours = now, 0
+            # A request that we abandoned may still be running, and be counted only at its end.
+            if self._counter is None or others or not exchange.after.get("running"):
+                self._counter, self._ours = now, 0
         return self._sightings > 0
 
 
