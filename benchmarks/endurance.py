@@ -1,6 +1,6 @@
 """The harness at scale: many streams, a million requests, and a log of a gigabyte.
 
-`python -m benchmarks.endurance [streams] [million] [scan]`; about 25 minutes on two cores, with
+`python -m benchmarks.endurance [streams] [million] [scan]`; about an hour on two cores, with
 5 GB in the temporary folder.
 """
 
@@ -95,7 +95,7 @@ def streams(folder: Path, targets: Targets) -> None:
 
 
 def million(folder: Path, targets: Targets) -> None:
-    """Sends a million requests of the default mix, which take some 4 kB each on disk."""
+    """Sends a million requests of the default mix, which take some 3 kB each on disk."""
     out, output, memory = folder / "run", folder / "output", list[float]()
     count = 0
     with running(gap_ms=0) as url:
@@ -107,7 +107,8 @@ def million(folder: Path, targets: Targets) -> None:
                 if count >= REQUESTS:
                     os.kill(pid, signal.SIGINT)
 
-        traffic = ("--url", url, "--stress", "--seed", 0, "--duration", "3h")
+        traffic = ["--url", url, "--stress", "--seed", "0", "--duration", "3h"]
+        traffic += ["--ignore", "conformance"]  # The mock really does ignore most features.
         soak = spend("soak", *traffic, "--out", out, output=output, look=until_served)
     if count < REQUESTS:
         sys.exit(f"The soak ended early:\n{output.read_text()[-2000:]}")
@@ -117,7 +118,8 @@ def million(folder: Path, targets: Targets) -> None:
     print(f"{requests:,} requests in {soak.seconds:,.0f} s; {size:.1f} GB on disk")
     first, last = memory[0], memory[-1]
     # The soak was stopped before its duration, so it is inconclusive at best.
-    targets.require("no fault", not summary["faults"])
+    faults = ", ".join(fault["signature"] for fault in summary["faults"])
+    targets.require(f"faults: {faults or 'none'}", not faults)
     targets.require(f"{soak.peak_mb:.0f} MB at most, its report included", soak.peak_mb < 300)
     targets.require(f"{first:.0f} MB after a tenth, {last:.0f} at the end", last <= 1.1 * first)
     tenth = spend("report", _first_part(out, requests // 10), output=output)
