@@ -47,5 +47,5 @@ def test_an_install_without_a_compiler_runs_the_reference_kernels(cpu, monkeypat
     for name in (cpu.__name__, cpu.fused.__name__):
         monkeypatch.delitem(sys.modules, name)
     load = ctypes.CDLL
-    monkeypatch.setattr(ctypes, "CDLL", lambda path: load(tmp_path / path.name))
+    monkeypatch.setattr(ctypes, "CDLL", lambda _: load(tmp_path / "missing.so"))
     assert kernels.kernels_for.__wrapped__("cpu") is reference
