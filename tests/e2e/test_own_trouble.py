@@ -104,8 +104,8 @@ def test_a_full_disk_still_gets_its_report(tmp_path):
 
 
 def test_a_clock_that_steps_reorders_nothing(tmp_path):
-    arguments = ("soak", *launch("healthy"), "--duration", "2s", "--out", tmp_path)
-    arguments += ("--ignore", "conformance")
+    arguments = ("soak", *launch("healthy"), "--tokens", "1500", "--duration", "10m", "--seed", "0")
+    arguments += ("--ignore", "conformance", "--out", tmp_path)
     with started(sys.executable, "-c", STEPPING_CLOCK, *arguments) as process:
         status, summary, _ = finish(process, tmp_path)
     record = Record(tmp_path)
