@@ -211,8 +211,9 @@ _IN_STEP = (
 def _cannot_tell(
     result: Correlation, data: FaultData, stated: dict[str, Any], fault: str, follows: bool
 ) -> list[str]:
-    is_far = data.faults["position"][0] >= SMALLEST_BOUNDARY - NEAR_BOUNDARY
-    where = f" It began {phrases.single(data, stated)}." if is_far else ""
+    where = ""
+    if result.faults == 1 and data.faults["position"][0] >= SMALLEST_BOUNDARY - NEAR_BOUNDARY:
+        where = f" It began {phrases.single(data, stated)}."
     if result.faults == 1 and data.repeats:
         return [
             f"Each of {1 + data.repeats} boots met the {fault} at the same point of the same "
